@@ -1,0 +1,105 @@
+"""The rate limiter: who may work next, and how much.
+
+Steps after warm-up earn updates. The learner may draw only earned updates, and runners may start only while
+the earned but unfinished ones are within a slack. Both cannot wait at once: if the runners wait and the
+learner has finished all it drew, more than the slack is left to draw, and then a draw is always allowed.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+# At most three rounds are unfinished at a time, so rounds of this share keep the ratio within 4.5%.
+ROUND_SHARE_OF_RUN = 0.015
+SLACK_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Pace:
+    updates_per_step: Fraction
+    learning_starts: int
+    runners: int
+    envs_per_runner: int
+    max_policy_lag: int
+    max_fragment_steps: int
+    max_block_updates: int
+    max_round_s: float | None  # None keeps the clock out of it, for runs that must repeat exactly
+    step_limit: int | None = None
+
+
+class RateLimiter:
+    """A round is one fragment from every runner. Large rounds are cheap to move and small ones keep
+    the lag and the ratio's error small, so a round is the largest that those two allow."""
+
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
+        self.step_limit = pace.step_limit
+        self.steps = 0
+        self.drawn = 0
+        self.trained = 0
+        self.granted: dict[int, int] = {}  # steps, by runner that is collecting
+        self._warm_up_end = pace.learning_starts
+        self._seconds_per_update = 0.0
+        self._runner_caps: dict[int, float] = {}
+
+    @property
+    def steps_since_warm_up(self) -> int:
+        return max(0, self.steps - self._warm_up_end)
+
+    @property
+    def earned(self) -> int:
+        rate = self.pace.updates_per_step
+        return self.steps_since_warm_up * rate.numerator // rate.denominator
+
+    @property
+    def exhausted(self) -> bool:
+        return self.step_limit is not None and self.steps >= self.step_limit
+
+    def grant(self, runner: int) -> int:
+        """How many times this runner may step its envs now; 0 if it must wait."""
+        pace = self.pace
+        promised = self.steps + sum(self.granted.values())
+        left = math.inf if self.step_limit is None else self.step_limit - promised
+        if left <= 0 or self.earned - self.trained > self._slack():
+            return 0
+        wanted = max(self._round_updates() / pace.updates_per_step, self._warm_up_end - promised) / pace.runners
+        wanted = min(wanted, pace.max_fragment_steps, self._runner_caps.get(runner, math.inf))
+        vector_steps = math.ceil(min(max(1, wanted // pace.envs_per_runner), left / pace.envs_per_runner))
+        self.granted[runner] = vector_steps * pace.envs_per_runner
+        return vector_steps
+
+    def collected(self, runner: int, steps: int, lag: int, can_sample: bool) -> None:
+        self.granted.pop(runner, None)
+        self.steps += steps
+        if not can_sample:
+            # No n-step window is complete yet, so warm-up goes on.
+            self._warm_up_end = max(self._warm_up_end, self.steps)
+        # A runner that is slower than the others gets shorter fragments, and so fresher weights.
+        self._runner_caps[runner] = steps * 0.75 * self.pace.max_policy_lag / lag if lag else math.inf
+
+    def draw(self, flush: bool) -> int:
+        """How many updates the learner may draw now. Unless flushing, it waits for a worthwhile block."""
+        undrawn = self.earned - self.drawn
+        worthwhile = min(self.pace.max_block_updates, self._round_updates() / 2, self._slack())
+        if undrawn < worthwhile and not (flush or self.exhausted):
+            return 0
+        updates = min(undrawn, self.pace.max_block_updates)
+        self.drawn += updates
+        return updates
+
+    def finished(self, trained: int, seconds: float) -> None:
+        if trained > self.trained:
+            latest = seconds / (trained - self.trained)
+            self._seconds_per_update += 0.2 * (latest - self._seconds_per_update)
+        self.trained = trained
+
+    def _round_updates(self) -> float:
+        pace = self.pace
+        # While a runner collects, the learner can finish the slack and the other runners' share of a round.
+        updates = min(pace.max_policy_lag / (SLACK_ROUNDS + 1 - 1 / pace.runners), ROUND_SHARE_OF_RUN * self.earned)
+        if pace.max_round_s and self._seconds_per_update:
+            updates = min(updates, pace.max_round_s / self._seconds_per_update)
+        return updates
+
+    def _slack(self) -> int:
+        return max(1, int(SLACK_ROUNDS * self._round_updates()))

@@ -1,0 +1,111 @@
+"""Everything that travels between the roles. NumPy only.
+
+runner --Fragment--> replay --Block--> learner --Report--> replay --Grant--> runner
+                       '--Status--> driver
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Fragment(NamedTuple):
+    """What one runner saw under one grant, in the order in which it happened."""
+
+    runner: int
+    records: np.ndarray  # of dtype `Specs.record`
+    envs: np.ndarray  # per record, which of the runner's envs it is from
+    steps: int
+    weights_version: int
+    episodes: list[tuple[float, int]]  # return and length of those that ended
+    priorities: np.ndarray | None = None  # per row that these records complete
+
+
+class Block(NamedTuple):
+    """Sampled rows, with each observation's frames sent once and not yet stacked.
+
+    With a stack of s, `obs` is `frames[:, :s]` and `next_obs` is the s frames from `shift` on.
+    """
+
+    frames: tuple[np.ndarray, ...]  # per leaf: [rows, frames, ...]
+    shift: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    weight: np.ndarray
+    id: np.ndarray
+
+
+class Batch(NamedTuple):
+    """n-step transitions. The target of row i is `reward[i] + discount[i] * value(next_obs[i])`."""
+
+    obs: Any
+    action: Any
+    reward: Any
+    discount: Any
+    next_obs: Any
+    weight: Any
+    id: Any = None
+
+
+class Draw(NamedTuple):
+    """A block of `updates` batches, and the run's clock for the learner's schedules."""
+
+    block: Block
+    updates: int
+    env_steps: int
+
+
+class Weights(NamedTuple):
+    version: int  # updates behind these weights
+    vector: Any  # flat float32; between Ray actors, large ones travel by reference
+
+
+class Report(NamedTuple):
+    """The learner's answer to a draw."""
+
+    weights: Weights
+    ids: np.ndarray | None  # None, like `priorities`, when replay is uniform
+    priorities: np.ndarray | None
+    metrics: dict[str, float | None]  # means over the block; None for a block of no updates
+    busy_s: float
+    waited_s: float
+    compilations: int
+
+
+class Grant(NamedTuple):
+    """Leave for a runner to step each of its envs `vector_steps` times."""
+
+    vector_steps: int
+    env_steps: int  # the run's count so far, for exploration schedules
+    weights: Weights | None  # None when the runner has the newest
+
+
+class Closed:
+    """In place of a grant or a draw: the run is over."""
+
+
+@dataclass
+class Status:
+    """The run's totals. The driver turns two of them into an iteration's result."""
+
+    env_steps: int = 0
+    episodes: int = 0
+    recent_episodes: list[tuple[float, int]] = field(default_factory=list)
+    lag_sum: int = 0  # over env steps
+    lag_max: int = 0
+    updates: int = 0
+    steps_since_warm_up: int = 0
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    busy_s: float = 0.0
+    waited_s: float = 0.0
+    compilations: int = 0
+    replay: dict[str, int] = field(default_factory=dict)
+    collecting_for_s: dict[int, float] = field(default_factory=dict)  # by runner that holds a grant
+    updates_owed: int = 0
+    updates_in_flight: int = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self.collecting_for_s and not self.updates_owed

@@ -1,0 +1,156 @@
+"""What observations and actions look like, and how a step is laid out in bytes. NumPy only."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+
+def storage_dtype(dtype: Any) -> str:
+    """float64 is narrowed once, on the way in, because JAX would otherwise copy every batch."""
+    name = np.dtype(dtype).name
+    return "float32" if name == "float64" else name
+
+
+@dataclass(frozen=True)
+class LeafSpec:
+    """One array of an observation."""
+
+    path: tuple[str | int, ...]  # keys and indices that lead to it; empty for a bare array
+    shape: tuple[int, ...]
+    dtype: str
+    classes: tuple[int, ...] = ()  # per element, when the elements are categories
+    starts: tuple[int, ...] = ()  # per element, the first category
+
+    @property
+    def name(self) -> str:
+        return "obs" + "".join(f"[{step!r}]" for step in self.path)
+
+    @property
+    def device_dtype(self) -> str:
+        """JAX would wrap 64-bit integers into 32 bits without a word, so quantities become floats."""
+        if self.dtype in ("int64", "uint64"):
+            return "int32" if self.classes else "float32"
+        return self.dtype
+
+    def pick(self, observation: Any) -> Any:
+        for step in self.path:
+            observation = observation[step]
+        return observation
+
+
+@dataclass(frozen=True)
+class ActionSpec:
+    """The env's action, and its mapping to the agent's: one index if discrete, else a vector in [-1, 1]."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    classes: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    @property
+    def discrete(self) -> bool:
+        return bool(self.classes)
+
+    @property
+    def size(self) -> int:
+        """The number of choices if discrete, else of dimensions."""
+        return math.prod(self.classes or self.shape)
+
+    @property
+    def stored_dtype(self) -> str:
+        return "int32" if self.discrete else storage_dtype(self.dtype)
+
+    @cached_property
+    def _choices(self) -> np.ndarray:
+        digits = np.stack(np.unravel_index(np.arange(self.size), self.classes), axis=-1)
+        return (digits + self.starts).astype(self.dtype).reshape(-1, *self.shape)
+
+    @cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.low), np.array(self.high)
+
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        """A batch of the agent's actions in the env's units."""
+        if self.discrete:
+            return self._choices[actions]
+        low, high = self._bounds
+        scaled = np.clip(low + (actions + 1.0) * (high - low) / 2, low, high)
+        return scaled.astype(self.dtype).reshape(-1, *self.shape)
+
+    def one_by_one(self, actions: np.ndarray) -> Any:
+        """A batch of the env's actions, as something to index for `env.step`, which may change what it gets."""
+        if self.shape:
+            return actions.copy()
+        # Many envs test a discrete action's type, and Gymnasium checks Python's ints fastest.
+        return actions.tolist() if self.discrete else [np.array(action) for action in actions]
+
+    def from_env(self, actions: Any) -> Any:
+        """The inverse of `to_env`, for NumPy and JAX arrays alike."""
+        flat = actions.reshape(len(actions), -1)
+        if self.discrete:
+            strides = [math.prod(self.classes[i + 1 :]) for i in range(len(self.classes))]
+            return ((flat - np.array(self.starts, np.int32)) * np.array(strides, np.int32)).sum(axis=-1)
+        low, high = self._bounds
+        half_range = np.where(high > low, (high - low) / 2, 1.0)
+        return (flat - ((low + high) / 2).astype(np.float32)) / half_range.astype(np.float32)
+
+
+class Kind(IntEnum):
+    """What a record's observation is. All but START also carry the action and reward that led to it."""
+
+    START = 0
+    STEP = 1
+    TRUNCATED = 2
+    TERMINATED = 3
+
+
+@dataclass(frozen=True)
+class Specs:
+    """An env as the rest of the system sees it. Inside, an observation is a tuple of its leaves."""
+
+    leaves: tuple[LeafSpec, ...]
+    action: ActionSpec
+
+    @cached_property
+    def obs_fields(self) -> tuple[str, ...]:
+        return tuple(f"obs{index}" for index in range(len(self.leaves)))
+
+    @cached_property
+    def record(self) -> np.dtype:
+        """One observation and how it came about. `back` is the distance to its episode's previous record."""
+        header = [("reward", "float32"), ("back", "uint32"), ("kind", "uint8")]
+        action = [("action", self.action.stored_dtype, self.action.shape)]
+        obs = [(field, leaf.dtype, leaf.shape) for field, leaf in zip(self.obs_fields, self.leaves, strict=True)]
+        return np.dtype([*header, *action, *obs], align=True)
+
+    def nest(self, arrays: Sequence[Any]) -> Any:
+        """Put leaves back into the dicts and tuples that they came from."""
+        return _nest([(leaf.path, array) for leaf, array in zip(self.leaves, arrays, strict=True)])
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Specs":
+        def tupled(fields: dict[str, Any]) -> dict[str, Any]:
+            return {key: value if isinstance(value, str) else tuple(value) for key, value in fields.items()}
+
+        leaves = tuple(LeafSpec(**tupled(leaf)) for leaf in data["leaves"])
+        return cls(leaves, ActionSpec(**tupled(data["action"])))
+
+
+def _nest(entries: list[tuple[tuple[str | int, ...], Any]]) -> Any:
+    if not entries[0][0]:
+        return entries[0][1]
+    groups: dict[str | int, list[Any]] = {}
+    for path, array in entries:
+        groups.setdefault(path[0], []).append((path[1:], array))
+    nested = {key: _nest(group) for key, group in groups.items()}
+    return tuple(nested.values()) if list(nested) == list(range(len(nested))) else nested
