@@ -1,0 +1,91 @@
+"""RLlib's keys that are not in the schema under their own name: renamed, without effect, or refused."""
+
+from typing import Any
+
+ALIASES = {
+    "num_workers": "num_env_runners",
+    "num_rollout_workers": "num_env_runners",
+    "num_envs_per_worker": "num_envs_per_env_runner",
+    "sample_batch_size": "rollout_fragment_length",
+    "train_batch_size_per_learner": "train_batch_size",
+    "learning_starts": "num_steps_sampled_before_learning_starts",
+    "replay_buffer_config.learning_starts": "num_steps_sampled_before_learning_starts",
+    "buffer_size": "replay_buffer_config.capacity",
+    "prioritized_replay_alpha": "replay_buffer_config.alpha",
+    "prioritized_replay_beta": "replay_buffer_config.beta",
+    "prioritized_replay_eps": "replay_buffer_config.prioritized_replay_eps",
+    "replay_buffer_config.prioritized_replay_alpha": "replay_buffer_config.alpha",
+    "replay_buffer_config.prioritized_replay_beta": "replay_buffer_config.beta",
+    "worker_side_prioritization": "replay_buffer_config.worker_side_prioritization",
+    "grad_norm_clipping": "grad_clip",
+    "num_gpus_per_learner": "num_gpus",
+    "Q_model": "q_model_config",
+    "policy_model": "policy_model_config",
+    "optimization.actor_learning_rate": "actor_lr",
+    "optimization.critic_learning_rate": "critic_lr",
+    "optimization.entropy_learning_rate": "alpha_lr",
+    "timesteps_per_iteration": "min_sample_timesteps_per_iteration",
+    "min_sample_timesteps_per_reporting": "min_sample_timesteps_per_iteration",
+    "min_iter_time_s": "min_time_s_per_iteration",
+    "min_time_s_per_reporting": "min_time_s_per_iteration",
+    "metrics_smoothing_episodes": "metrics_num_episodes_for_smoothing",
+    "recreate_failed_workers": "restart_failed_env_runners",
+    "recreate_failed_env_runners": "restart_failed_env_runners",
+    "max_num_worker_restarts": "max_num_env_runner_restarts",
+    "delay_between_worker_restarts_s": "delay_between_env_runner_restarts_s",
+    "num_consecutive_worker_failures_tolerance": "num_consecutive_env_runner_failures_tolerance",
+    "worker_health_probe_timeout_s": "env_runner_health_probe_timeout_s",
+    "worker_restore_timeout_s": "env_runner_restore_timeout_s",
+}
+
+# Glob patterns. They configure parts of RLlib that Headrace does not have, and get a notice.
+WITHOUT_EFFECT = (
+    "framework",
+    "framework_str",
+    "use_pytorch",
+    "eager",
+    "eager_tracing",
+    "*tf_session_args",
+    "torch_compile_*",
+    "simple_optimizer",
+    "log_level",
+    "log_sys_usage",
+    "compress_observations",
+    "disable_env_checking",
+    "max_requests_in_flight_*",
+    "timeout_s_*",
+    "sample_timeout_s",
+    "enable_rl_module_and_learner",
+    "enable_env_runner_and_connector_v2",
+    "replay_buffer_config.no_local_replay_buffer",
+    "replay_buffer_config._enable_replay_buffer_api",
+    "replay_buffer_config.replay_buffer_shards_colocated_with_driver",
+)
+
+# Features that Headrace lacks, each with the values that leave it switched off.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "batch_mode": ("truncate_episodes",),
+    "callbacks": (None,),
+    "clip_rewards": (None, False),
+    "evaluation_config": (None,),
+    "evaluation_duration": (),
+    "evaluation_interval": (None, 0),
+    "evaluation_num_env_runners": (0,),
+    "grad_clip_by": ("global_norm",),
+    "horizon": (None,),
+    "input": ("sampler",),
+    "model.conv_filters": (None,),
+    "model.custom_model": (None,),
+    "model.use_attention": (False,),
+    "model.use_lstm": (False,),
+    "multiagent": (None,),
+    "noisy": (False,),
+    "normalize_actions": (True,),
+    "num_atoms": (1,),
+    "num_learners": (0, 1),
+    "observation_filter": ("NoFilter",),
+    "optimizer.num_replay_buffer_shards": (1,),
+}
+
+# The parts of `exploration_config` that the `epsilon` schedule replaces.
+EPSILON_PARTS = ("initial_epsilon", "final_epsilon", "epsilon_timesteps", "warmup_timesteps")
