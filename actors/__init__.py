@@ -1,0 +1,1 @@
+"""Building and stepping envs, exploration, and the env runner."""

@@ -1,0 +1,1 @@
+"""Networks, algorithms, the fused update and the feed to the device."""

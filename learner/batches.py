@@ -1,0 +1,50 @@
+"""From blocks, as replay sends them, to the batches that algorithms see."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from headrace.messages import Batch, Block
+from headrace.specs import Specs
+
+
+def for_device(block: Block, specs: Specs) -> Block:
+    """Without the ids, which stay on the host, and in dtypes that JAX takes as they are."""
+    leaves = zip(specs.leaves, block.frames, strict=True)
+    frames = tuple(array.astype(leaf.device_dtype, copy=False) for leaf, array in leaves)
+    return block._replace(frames=frames, id=None)  # type: ignore[arg-type]
+
+
+def padded(block: Block, rows: int) -> Block:
+    """Blocks are made up to one length, so that one compilation serves them all."""
+
+    def pad(array: np.ndarray) -> np.ndarray:
+        if len(array) == rows:
+            return array
+        longer = np.zeros((rows, *array.shape[1:]), array.dtype)
+        longer[: len(array)] = array
+        return longer
+
+    return jax.tree.map(pad, block)
+
+
+def blank_block(specs: Specs, frames_per_row: int) -> Block:
+    """A block of no rows."""
+    frames = tuple(np.zeros((0, frames_per_row, *leaf.shape), leaf.dtype) for leaf in specs.leaves)
+    action = np.zeros((0, *specs.action.shape), specs.action.stored_dtype)
+    number = np.zeros(0, np.float32)
+    return Block(frames, np.zeros(0, np.uint8), action, number, number, number, np.zeros(0, np.int64))
+
+
+def to_batch(block: Block, specs: Specs, frame_stack: int) -> Batch:
+    """Stack the frames and put actions in the agent's terms. Traced, so it happens on the device."""
+
+    def next_stack(frames: jax.Array) -> jax.Array:
+        if frames.shape[1] == frame_stack + 1:
+            return frames[:, 1:]
+        later = jax.vmap(lambda row, shift: jax.lax.dynamic_slice_in_dim(row, shift, frame_stack))
+        return later(frames, block.shift.astype(jnp.int32))
+
+    obs = tuple(frames[:, :frame_stack] for frames in block.frames)
+    next_obs = tuple(next_stack(jnp.asarray(frames)) for frames in block.frames)
+    return Batch(obs, specs.action.from_env(block.action), block.reward, block.discount, next_obs, block.weight)

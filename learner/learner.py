@@ -1,0 +1,136 @@
+"""The learner role: draws in, reports out."""
+
+import math
+import queue
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from headrace.configs.schema import Settings
+from headrace.errors import RunError
+from headrace.learner.algorithm import build_algorithm
+from headrace.learner.batches import blank_block, for_device, padded
+from headrace.learner.feed import Prefetcher, to_device
+from headrace.learner.fused import FusedUpdate, Outcome
+from headrace.learner.trees import from_arrays, to_arrays
+from headrace.messages import Block, Draw, Report, Weights
+from headrace.specs import Specs
+
+IDLE_POLL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What stays on the host of a draw. Not a tree, so the feed leaves it alone."""
+
+    ids: np.ndarray
+    updates: int
+    env_steps: int
+
+
+class Staged(NamedTuple):
+    block: Block
+    ticket: Ticket
+
+
+class Running(NamedTuple):
+    outcome: Outcome
+    ticket: Ticket
+    started_at: float
+
+
+class Learner:
+    def __init__(self, settings: Settings, specs: Specs, frames_per_row: int, block_updates: int, seed: int) -> None:
+        began = time.perf_counter()
+        self.device = _device(settings.num_gpus)
+        self.algorithm = build_algorithm(settings, specs)
+        self.updates = 0
+        self._specs = specs
+        self._prioritized = settings.replay_buffer_config.prioritized
+        self._block_rows = block_updates * settings.train_batch_size
+        self._fused = FusedUpdate(self.algorithm, specs, settings.frame_stack, settings.train_batch_size)
+        self._empty = Draw(blank_block(specs, frames_per_row), 0, 0)
+        self._finished_at = 0.0
+        self.state = self._fused.init(jax.device_put(np.array([0, seed], np.uint32), self.device))
+        self.first_report()
+        self.compile_time_s = time.perf_counter() - began
+
+    def first_report(self) -> Report:
+        """The weights as they stand, from a block of no updates. The first such call compiles the update."""
+        return self.train(self._empty)
+
+    def train(self, draw: Draw) -> Report:
+        return self._finish(self._start(to_device(self._stage(draw), self.device)))
+
+    def serve(self, draws: Iterable[Draw], send: Callable[[Report], None]) -> None:
+        """Train until the draws end. Each block is started before the one before it is reported."""
+        running: Running | None = None
+        with Prefetcher(map(self._stage, draws), device=self.device) as feed:
+            while True:
+                try:
+                    started = self._start(feed.get(timeout=0 if running else IDLE_POLL_S))
+                except queue.Empty:
+                    started = None
+                except StopIteration:
+                    break
+                if running:
+                    send(self._finish(running))
+                running = started
+        if running:
+            send(self._finish(running))
+
+    def snapshot(self) -> dict[str, dict[str, np.ndarray]]:
+        """Copies of the whole state and of the policy's weights. Take it only between blocks."""
+        return {"learner": to_arrays(self.state), "policy": to_arrays(self.algorithm.weights(self.state.algorithm))}
+
+    def restore(self, arrays: dict[str, np.ndarray]) -> None:
+        copies = {name: array.copy() for name, array in arrays.items()}
+        self.state = jax.device_put(from_arrays(self.state, copies), self.device)
+        self.updates = int(self.state.updates)
+
+    def _stage(self, draw: Draw) -> Staged:
+        block = padded(for_device(draw.block, self._specs), self._block_rows)
+        for array in jax.tree.leaves(block):
+            # No one else writes to a drawn block, and saying so lets the device share its memory.
+            array.flags.writeable = False
+        return Staged(block, Ticket(draw.block.id, draw.updates, draw.env_steps))
+
+    def _start(self, staged: Staged) -> Running:
+        ticket, now = staged.ticket, time.perf_counter()
+        count, env_steps = np.uint32(ticket.updates), np.float32(ticket.env_steps)
+        self.state, outcome = self._fused.run(self.state, staged.block, count, env_steps)
+        return Running(outcome, ticket, now)
+
+    def _finish(self, running: Running) -> Report:
+        outcome, ticket = jax.device_get(running.outcome), running.ticket
+        now = time.perf_counter()
+        busy_s = waited_s = 0.0
+        metrics: dict[str, float | None] = dict.fromkeys(outcome.metrics)
+        if ticket.updates:
+            busy_s = now - max(running.started_at, self._finished_at)
+            # Warm-up is no wait for data: nothing is due yet.
+            waited_s = max(0.0, running.started_at - self._finished_at) if self._finished_at else 0.0
+            self._finished_at = now
+            metrics = {name: float(total) / ticket.updates for name, total in outcome.metrics.items()}
+        self.updates += ticket.updates
+        if broken := [name for name, value in metrics.items() if not math.isfinite(value or 0)]:
+            raise RunError(
+                f"the learner's {' and '.join(broken)} became NaN or infinite by update {self.updates}. "
+                "Lower the learning rate, set grad_clip, or scale the env's observations and rewards."
+            )
+        ids, priorities = (ticket.ids, outcome.priorities[: len(ticket.ids)]) if self._prioritized else (None, None)
+        weights = Weights(self.updates, outcome.weights)
+        return Report(weights, ids, priorities, metrics, busy_s, waited_s, self._fused.compilations)
+
+
+def _device(num_gpus: float | None) -> Any:
+    if num_gpus is None:
+        return jax.local_devices()[0]
+    try:
+        return jax.local_devices(backend="gpu" if num_gpus else "cpu")[0]
+    except RuntimeError as error:
+        raise RunError(f"num_gpus is {num_gpus}, but JAX cannot use a GPU: {error}") from error
