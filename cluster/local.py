@@ -1,0 +1,126 @@
+"""A Ray instance of our own: on loopback only, asking no cloud anything, and gone when the run ends.
+
+Ray has no public switch for some of this, so this file alone uses its internals.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+import psutil
+
+SMALLEST_STORE_BYTES = 80 << 20  # Ray refuses less
+EXIT_WAIT_S = 5.0
+
+_ENVIRONMENT = {
+    # Despite its name, this keeps Ray on loopback on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Under `uv run`, Ray would upload the working directory and run uv again for every worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_SYSTEM_CONFIG = {
+    # Up to about this size a message is cheaper inside the call than as an object of its own.
+    "max_direct_call_object_size": 1 << 20,
+    "automatic_object_spilling_enabled": False,
+}
+# What Ray does between fork and exec: leave Ctrl-C to the driver, and die with it.
+_LAUNCHER = """
+import ctypes, os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+ctypes.CDLL(None).prctl(1, signal.SIGKILL, 0, 0, 0)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
+def ray_is_running() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+@contextmanager
+def local_ray(cpus: int, store_bytes: int, gpus: int = 0) -> Iterator[None]:
+    """Start Ray for the length of the block. If the program has connected to Ray already, use that."""
+    if ray_is_running():
+        yield
+        return
+    started: list[psutil.Process] = []
+    with mock.patch.dict(os.environ, _ENVIRONMENT):
+        import ray
+
+    try:
+        with _guarded(started):
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                object_store_memory=max(store_bytes, SMALLEST_STORE_BYTES),
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _system_config=dict(_SYSTEM_CONFIG),
+            )
+        yield
+    finally:
+        family = list(started)
+        for process in started:
+            with suppress(psutil.Error):
+                family += process.children(recursive=True)
+        ray.shutdown()
+        _end(family)
+
+
+@contextmanager
+def _guarded(started: list[psutil.Process]) -> Iterator[None]:
+    from ray._private import node, ray_constants, services
+
+    def spawn(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        if sys.platform == "linux":
+            # A `preexec_fn` forces a fork, which is unsafe if the user's code has started JAX. A group of
+            # their own lets Ray's processes outlive a signal to ours, so that the checkpoint can be written.
+            options |= {"preexec_fn": None, "process_group": 0}
+            command = [sys.executable, "-I", "-S", "-c", _LAUNCHER, *command]
+        process = subprocess.Popen(command, **options)
+        started.append(psutil.Process(process.pid))
+        return process
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT))
+        for owner, name, value in (
+            # The dashboard starts even when it is not wanted, and asks the cloud metadata addresses where it is.
+            (node.Node, "start_api_server", lambda *_, **__: None),
+            # One machine has nothing to autoscale.
+            (node.Node, "start_monitor", lambda *_: None),
+            (services, "ConsolePopen", spawn),
+            # Read from the environment at import, which the program may have done before us.
+            (ray_constants, "ENABLE_RAY_CLUSTER", False),
+            (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, value))
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        yield
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    """Ray's shutdown does not wait for its workers, nor end what they started."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    waited = 0.0
+    while waited < EXIT_WAIT_S and (processes := list(filter(_is_alive, processes))):
+        psutil.wait_procs(processes, timeout=0.05)
+        waited += 0.05
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

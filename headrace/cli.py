@@ -1,0 +1,121 @@
+"""The command line. Heavy imports wait inside the commands, so that `--help` is quick."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from headrace.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Fast, exact, distributed off-policy reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file, or a name from `headrace list`.")]
+Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeats.")]
+Stops = Annotated[list[str] | None, typer.Option("--stop", metavar="KEY=VALUE", help="Set a stop condition. Repeats.")]
+Env = Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium id or module:Name, in place of the file's.")]
+Run = Annotated[str | None, typer.Option(metavar="ALGORITHM", help="The algorithm, in place of the file's.")]
+Name = Annotated[str | None, typer.Option("--experiment", metavar="NAME", help="One experiment of several in a file.")]
+
+
+@app.command()
+def train(
+    config: Config,
+    output: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The run directory; else a new one in runs/.")
+    ] = None,
+    sets: Sets = None,
+    stops: Stops = None,
+    env: Env = None,
+    run: Run = None,
+    name: Name = None,
+) -> None:
+    """Train until a stop condition is met, then write a checkpoint."""
+    from headrace.configs.experiment import Overrides
+    from headrace.run.launch import launch
+
+    launch(config, output, Overrides(sets or (), stops or (), env, run, name))
+
+
+@app.command()
+def check(
+    config: Config,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    no_env: Annotated[bool, typer.Option("--no-env", help="Import no user code and build no env.")] = False,
+    sets: Sets = None,
+    stops: Stops = None,
+    env: Env = None,
+    run: Run = None,
+    name: Name = None,
+) -> None:
+    """Show what a config will do, without starting it."""
+    from headrace.configs.experiment import Overrides, load_experiments
+    from headrace.run.check import describe
+
+    experiments = load_experiments(config, Overrides(sets or (), stops or (), env, run, name))
+    with _stdout_kept_clean():
+        trials = [describe(experiment, with_env=not no_env) for experiment in experiments]
+    for trial in trials:
+        for notice in trial["notices"]:
+            print(f"Notice: {notice}", file=sys.stderr)
+    print(json.dumps(trials, indent=2) if as_json else "\n\n".join(map(_as_text, trials)))
+
+
+@app.command("list")
+def list_configs() -> None:
+    """List the shipped configs."""
+    from headrace.configs.files import shipped_configs
+
+    for name, path in shipped_configs().items():
+        summary = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        print(f"{name:<18}{summary}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="headrace")
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _as_text(trial: dict[str, Any]) -> str:
+    derived = trial["derived"]
+    memory = derived["replay_bytes"]
+    facts = {
+        "stops at": ", or ".join(f"{key} >= {value}" for key, value in trial["stop"].items()) or "an interrupt",
+        "replay ratio": f"{derived['replay_ratio']:.4g} transitions trained per env step",
+        "updates": f"{derived['updates_per_env_step']:.4g} per env step",
+        "target sync": f"every {derived['updates_per_target_sync']} updates",
+        "replay memory": "unknown without the env" if memory is None else f"{memory / 1e6:,.1f} MB",
+    }
+    lines = [
+        f"{trial['name']}: {trial['run']} on {trial['env']}",
+        *(f"  {key:<15}{fact}" for key, fact in facts.items()),
+    ]
+    keys = (f"    {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in trial["config"].items())
+    return "\n".join([*lines, "  config", *keys])
+
+
+@contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """Envs print banners, some from C. They go to stderr, so that stdout holds only our answer."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        import ctypes
+
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)

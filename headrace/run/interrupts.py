@@ -1,0 +1,38 @@
+"""SIGINT and SIGTERM: while training, the first asks for a checkpoint, and a second stops at once."""
+
+import signal
+import threading
+import time
+from typing import Any, NoReturn, Self
+
+# `uv run` and `timeout` pass on a signal that the terminal has sent already. That is no second request.
+ECHO_S = 1.0
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.training = False
+        self._received_at = 0.0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def leave(self) -> NoReturn:
+        """End as the signal would have."""
+        raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+
+    def _handle(self, number: int, _frame: Any) -> None:
+        if self.received is None:
+            self.received, self._received_at = number, time.monotonic()
+            if not self.training:
+                self.leave()
+        elif time.monotonic() - self._received_at > ECHO_S:
+            self.leave()

@@ -1,0 +1,107 @@
+"""From an experiment and its env's spaces to what each role is told."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from headrace.buffer.layout import Layout
+from headrace.buffer.limiter import SLACK_ROUNDS, Pace
+from headrace.buffer.plan import ReplayPlan
+from headrace.configs import metrics
+from headrace.configs.schema import Settings
+from headrace.specs import Specs
+
+if TYPE_CHECKING:
+    from headrace.actors.envs import EnvMaker
+    from headrace.actors.runner import EnvRunner
+    from headrace.learner.learner import Learner
+
+MAX_FRAGMENT_STEPS = 2048
+MAX_FRAGMENT_BYTES = 4 << 20
+MAX_BLOCK_UPDATES = 512
+MAX_BLOCK_BYTES = 16 << 20
+# Messages cost a few milliseconds a round, so longer rounds than this would only add lag.
+MAX_ROUND_S = 0.15
+# Without messages to pay for, rounds need only be long enough to fuse the updates.
+MAX_LAG_IN_PROCESS = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that the roles need but the env. Each role's imports wait until it is built, in its own process."""
+
+    settings: Settings
+    replay: ReplayPlan
+    seed: int
+
+    @property
+    def specs(self) -> Specs:
+        return self.replay.layout.specs
+
+    @property
+    def bytes_in_flight(self) -> int:
+        """The most that fragments and blocks take on their way."""
+        layout, pace = self.replay.layout, self.replay.pace
+        fragment = 2 * max(pace.max_fragment_steps, pace.envs_per_runner) * self.specs.record.itemsize
+        block = pace.max_block_updates * self.replay.batch_size * layout.sampled_row_bytes
+        return pace.runners * fragment + 5 * block  # two running, two prefetched, one being drawn
+
+    def make_learner(self) -> "Learner":
+        from headrace.learner.learner import Learner
+
+        frames, updates = self.replay.layout.frames_per_row, self.replay.pace.max_block_updates
+        return Learner(self.settings, self.specs, frames, updates, _derive(self.seed, "learner"))
+
+    def make_runner(self, maker: "EnvMaker", index: int, incarnation: int = 0) -> "EnvRunner":
+        from headrace.actors.runner import EnvRunner
+
+        seed = [_derive(self.seed, "runner"), index, incarnation]
+        return EnvRunner(maker, self.settings, self.replay.layout, index, seed)
+
+
+def make_plan(settings: Settings, specs: Specs, stop: dict[str, float]) -> Plan:
+    seed = secrets.randbits(31) if settings.seed is None else settings.seed
+    buffer, remote = settings.replay_buffer_config, settings.num_env_runners > 0
+    alpha = buffer.alpha if buffer.prioritized else 0.0
+    layout = Layout(
+        specs,
+        buffer.capacity,
+        settings.n_step,
+        settings.gamma,
+        settings.frame_stack,
+        alpha,
+        buffer.prioritized_replay_eps,
+    )
+    max_lag = settings.max_policy_lag if remote else min(settings.max_policy_lag, MAX_LAG_IN_PROCESS)
+    batch_bytes = settings.train_batch_size * layout.sampled_row_bytes
+    fragment_steps = min(MAX_FRAGMENT_STEPS, MAX_FRAGMENT_BYTES // specs.record.itemsize)
+    pace = Pace(
+        updates_per_step=settings.updates_per_env_step,
+        learning_starts=settings.num_steps_sampled_before_learning_starts,
+        runners=settings.runners,
+        envs_per_runner=settings.num_envs_per_env_runner,
+        max_policy_lag=max_lag,
+        max_fragment_steps=min(fragment_steps, settings.optimizer.max_weight_sync_delay or fragment_steps),
+        max_block_updates=max(1, min(max_lag // SLACK_ROUNDS, MAX_BLOCK_UPDATES, MAX_BLOCK_BYTES // batch_bytes)),
+        max_round_s=MAX_ROUND_S if remote else None,
+        step_limit=max(0, math.ceil(stop[metrics.STEPS])) if metrics.STEPS in stop else None,
+    )
+    # Ape-X's returns come from the third of its runners that explores least.
+    reporting = math.ceil(settings.runners / 3) if settings.ape_x else settings.runners
+    replay = ReplayPlan(
+        layout,
+        pace,
+        batch_size=settings.train_batch_size,
+        beta=buffer.beta,
+        episode_window=settings.metrics_num_episodes_for_smoothing,
+        first_reporting_runner=settings.runners - reporting,
+        seed=_derive(seed, "replay"),
+    )
+    return Plan(settings, replay, seed)
+
+
+def _derive(seed: int, role: str) -> int:
+    return int(np.random.SeedSequence([*role.encode(), seed]).generate_state(1)[0])
