@@ -130,8 +130,9 @@ def open_group(
     makers = [partial(maker.make, worker_index, index, settings.num_env_runners) for index in range(count)]
     if mode == "ASYNC" and not probe:
         # Spawned, because a fork would inherit JAX's locks without the threads that hold them.
+        # We reset them ourselves: an autoreset overwrites the last observation of an env that reuses its array.
         return VectorGroup(
-            AsyncVectorEnv(makers, context="spawn", shared_memory=False, autoreset_mode=AutoresetMode.SAME_STEP)
+            AsyncVectorEnv(makers, context="spawn", shared_memory=False, autoreset_mode=AutoresetMode.DISABLED)
         )
     first = makers[0]()
     if not isinstance(first, VectorEnv):

@@ -88,8 +88,8 @@ class Learner:
         return {"learner": to_arrays(self.state), "policy": to_arrays(self.algorithm.weights(self.state.algorithm))}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        copies = {name: array.copy() for name, array in arrays.items()}
-        self.state = jax.device_put(from_arrays(self.state, copies), self.device)
+        # Copied on the device: on a CPU the arrays would otherwise share NumPy's memory, and not be donated.
+        self.state = jax.tree.map(jax.numpy.copy, jax.device_put(from_arrays(self.state, arrays), self.device))
         self.updates = int(self.state.updates)
 
     def _stage(self, draw: Draw) -> Staged:

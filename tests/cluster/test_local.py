@@ -1,0 +1,126 @@
+"""A run that starts its own Ray, watched from outside."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from making import command, experiment, results, write_config
+
+import headrace
+
+ENV = """
+import os, subprocess, sys
+import gymnasium as gym, jax, numpy as np
+from sibling import REWARD
+
+def note_fork():
+    open("forked", "a").close()
+
+os.register_at_fork(before=note_fork)
+double = jax.jit(lambda x: 2 * x)
+
+class Mine(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, config=None):
+        self.obs = np.asarray(double(np.float32([open("data.txt").read()])))
+        self.helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
+        self.steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.obs, REWARD, False, self.steps % 5 == 0, {}
+
+    def close(self):
+        if self.steps:  # a runner's helper is left for Headrace to end
+            open("closed", "a").close()
+        else:
+            self.helper.kill()
+            self.helper.wait()
+"""
+
+
+@pytest.fixture(autouse=True)
+def _users_project():
+    Path("mine.py").write_text(ENV)
+    Path("sibling.py").write_text("REWARD = 3.0\n")
+    Path("data.txt").write_text("2")
+    # Names that a careless package would collide with.
+    Path("buffer.py").write_text("raise SystemExit('the wrong buffer')\n")
+    Path("configs").mkdir()
+    Path("configs/__init__.py").write_text("raise SystemExit('the wrong configs')\n")
+
+
+def watch(arguments, signal_number=None):
+    """Runs a command to its end. Returns its status and stderr, and its family's command lines and addresses."""
+    # The guard alone must keep Ray on loopback.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_ENABLE")}
+    family, addresses, deadline = {}, set(), time.monotonic() + 200
+    with open("stderr", "w") as stderr:
+        driver = psutil.Popen(arguments, stderr=stderr, env=environment, start_new_session=True)
+    try:
+        while driver.poll() is None and time.monotonic() < deadline:
+            with suppress(psutil.Error):
+                for process in [driver, *driver.children(recursive=True)]:
+                    family.setdefault(process, set()).add(" ".join(process.cmdline()))
+                    for connection in process.net_connections("inet"):
+                        addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+            if signal_number and Path("run/result.json").exists():
+                os.killpg(driver.pid, signal_number)
+                signal_number = None
+            time.sleep(0.2)
+    finally:
+        left = [process for process in family if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+        for process in left:
+            process.kill()
+    assert left == []
+    return driver.returncode, Path("stderr").read_text(), set().union(*family.values()), addresses
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_run_stays_on_loopback_never_forks_and_saves_and_leaves_nothing_when_signalled(number, status):
+    config = write_config(experiment(env="mine:Mine", steps=10**9, num_env_runners=1))
+    code, stderr, command_lines, addresses = watch(command("train", config, "--output", "run"), number)
+    assert code == status, stderr
+    assert "Traceback" not in stderr
+    assert any("raylet" in line for line in command_lines)
+    assert not any("dashboard.py" in line or "DashboardHead" in line for line in command_lines)
+    assert addresses
+    assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
+    assert Path("closed").exists()
+    assert not Path("forked").exists()
+    last = results("run")[-1]
+    assert last["env_runners"]["episode_return_mean"] == 15
+    assert len(headrace.load_replay("run")) == min(20_000, last["num_env_steps_sampled_lifetime"])
+
+
+def test_envs_that_exist_only_in_the_driver_reach_the_runners():
+    Path("script.py").write_text(
+        ENV.replace("os.register_at_fork(before=note_fork)", "")
+        + """
+import headrace
+from making import experiment
+
+gym.register("Mine-v0", entry_point=Mine)
+for name, env in (("class", Mine), ("id", "Mine-v0")):
+    headrace.train(experiment(env=env, num_env_runners=1), output=name)
+"""
+    )
+    code, stderr, _, _ = watch([sys.executable, "script.py"])
+    assert code == 0, stderr
+    assert [results(name)[-1]["env_runners"]["episode_return_mean"] for name in ("class", "id")] == [15, 15]
+
+    Path("sibling.py").unlink()
+    script = "import sys, headrace; print(headrace.load_policy('class').act([4.0]), 'ray' in sys.modules)"
+    action, used_ray = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=200).split()
+    assert (action in "01", used_ray) == (True, "False")

@@ -1,0 +1,73 @@
+from pathlib import Path
+
+import pytest
+
+from headrace.configs.experiment import load_experiments
+from headrace.errors import InputError
+
+CLEAN = """\
+café:
+  env: CartPole-v1
+  run: DQN
+  config:
+    lr: 0.0001
+    dueling: false
+    replay_buffer_config:
+      capacity: 2000000
+    env_config: {n: 3, text: "1e-4", flag: true, word: "yes"}
+"""
+
+
+def load(content, name="my config.yaml"):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    (experiment,) = load_experiments(name)
+    return experiment.name, experiment.config_json()
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("0.0001", "1e-4").replace("2000000", "2_000_000"),
+        CLEAN.replace("0.0001", "'1e-4'").replace("2000000", "2e6"),
+        CLEAN.replace("false", "No").replace("true", "yes"),
+        "---\n# a comment\n" + CLEAN.replace("    lr: 0.0001", "    <<: &shared {lr: 0.0001, dueling: true}"),
+    ],
+)
+def test_files_as_people_save_them_read_like_clean_ones(variant):
+    name, config = load(variant, "Größe.YML")
+    assert (name, config) == load(CLEAN)
+    assert (config["lr"], config["dueling"], config["replay_buffer_config"]["capacity"]) == (1e-4, False, 2_000_000)
+    assert config["env_config"] == {"n": 3, "text": "1e-4", "flag": True, "word": "yes"}
+
+
+def test_json_may_be_indented_with_tabs():
+    assert load('{\n\t"env": "CartPole-v1",\n\t"run": "DQN",\n\t"lr": 1e-4\n}', "bare.json")[1]["lr"] == 1e-4
+
+
+BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{i - 1}]\n" for i in range(1, 20))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("# only a comment\n", "is empty"),
+        ("- 1\n", "must be a mapping"),
+        (CLEAN.replace("  run", "\trun"), r"yaml:3: has a tab"),
+        (CLEAN + "    lr: 0.1\n", r"yaml:10: lr: is a duplicate of the key on line 5"),
+        (CLEAN.replace("0.0001", "[1, 2"), r"yaml:\d+: is not valid YAML"),
+        (CLEAN.encode("latin-1"), "yaml:1: is not valid utf-8"),
+        (CLEAN.replace("0.0001", "!!python/object/apply:os.getcwd []"), "yaml:5: has a python/object"),
+        ("a: " + "[" * 100 + "]" * 100, "nested deeper"),
+        ("a: &a [*a]", "nested deeper"),
+        pytest.param(BOMB, "aliases are expanded", id="aliases"),
+        pytest.param("#" * 2**21, "larger than", id="size"),
+    ],
+)
+def test_an_unreadable_file_gets_a_message_with_the_cause(content, message):
+    with pytest.raises(InputError, match=message):
+        load(content)

@@ -1,0 +1,51 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Ray asks the cloud metadata addresses where it is unless this file exists. Headrace's guard stops
+    # that too, but a test of the guard must be harmless even when the guard is broken.
+    home = tempfile.TemporaryDirectory(prefix="headrace-home-")
+    config.add_cleanup(home.cleanup)
+    (Path(home.name) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    support = str(Path(__file__).parent / "support")
+    path = os.pathsep.join(filter(None, [support, os.environ.get("PYTHONPATH")]))
+    os.environ.update(HOME=home.name, RAY_USAGE_STATS_ENABLED="0", PYTHONPATH=path)
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    from headrace.cluster.local import local_ray
+
+    with local_ray(cpus=6, store_bytes=400 << 20):
+        yield sys.modules["ray"]
+
+
+@pytest.fixture(autouse=True)
+def _own_directory_and_import_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def compilations():
+    """Grows by one for each compilation that JAX itself reports."""
+    from jax import monitoring
+
+    seen = []
+
+    def listen(event, _seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,138 @@
+"""The fused update: exact, donated, compiled once. Needs neither Ray nor Gymnasium, and uses a GPU if there is one."""
+
+import threading
+
+import jax
+import numpy as np
+import pytest
+from making import plan_for, random_draw
+
+from headrace.errors import RunError
+from headrace.learner.algorithm import Clock
+from headrace.learner.batches import to_batch
+
+
+def assert_same(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+
+
+@pytest.mark.parametrize("run", ["DQN", "SAC"])
+def test_a_fused_block_equals_its_updates_made_one_by_one(run):
+    plan = plan_for(run, target_network_update_freq=8)
+    learner, draw = plan.make_learner(), random_draw(plan, 5)
+    state, key = jax.tree.map(jax.numpy.copy, learner.state[:2])
+    update, priorities = jax.jit(learner.algorithm.update), []
+    for number in range(1, 6):
+        rows = jax.tree.map(lambda array, number=number: array[8 * (number - 1) : 8 * number], draw.block)
+        state, latest, _ = update(state, to_batch(rows, plan.specs, 1), jax.random.fold_in(key, number), Clock(number, 0))
+        priorities.append(latest)
+    report = learner.train(draw)
+    assert report.weights.version == 5
+    np.testing.assert_allclose(report.priorities, np.concatenate(priorities), atol=1e-4)
+    for fused, single in zip(jax.tree.leaves(learner.state.algorithm), jax.tree.leaves(state), strict=True):
+        np.testing.assert_allclose(fused, single, atol=1e-4)
+
+
+def test_a_target_period_of_501_means_501_with_8_updates_to_a_call():
+    plan = plan_for(training_intensity=8, target_network_update_freq=501)
+    learner, synced_after = plan.make_learner(), []
+
+    def target():
+        return {name: array for name, array in learner.snapshot()["learner"].items() if "target" in name}
+
+    start, before = learner.snapshot()["learner"], target()
+    for call in range(126):
+        learner.train(random_draw(plan, 8, seed=call))
+        if any((before[name] != array).any() for name, array in target().items()):
+            synced_after.append(learner.updates)
+            first_target = first_target if len(synced_after) > 1 else target()  # noqa: F821
+        before = target()
+    assert synced_after == [504, 1008]
+
+    learner.restore(start)
+    for call in range(62):
+        learner.train(random_draw(plan, 8, seed=call))
+    learner.train(random_draw(plan, 8, seed=62)._replace(updates=5))
+    online = learner.snapshot()["learner"]
+    assert_same(first_target, {name: online[name.replace("target", "online")] for name in first_target})
+
+
+@pytest.mark.parametrize("run", ["DQN", "SAC"])
+def test_state_is_donated_and_its_memory_reused_while_copies_of_it_never_change(run):
+    plan = plan_for(run, tau=1.0, target_network_update_freq=0)
+    learner, kept = plan.make_learner(), []
+    for round_ in range(4):  # straight after init, after hard target syncs, and after a restore
+        if round_ == 3:
+            learner.restore(kept[0][0])
+        snapshot = learner.snapshot()["learner"]
+        old = jax.tree.leaves(learner.state.algorithm)
+        buffers = {leaf.unsafe_buffer_pointer() for leaf in old}
+        assert len(buffers) == len(old)
+        weights = learner.train(random_draw(plan, 3, seed=round_)).weights.vector
+        assert all(leaf.is_deleted() for leaf in old)
+        assert {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(learner.state.algorithm)} == buffers
+        kept.append((snapshot, jax.tree.map(np.copy, snapshot), weights, weights.copy()))
+    for snapshot, snapshot_then, weights, weights_then in kept:
+        assert_same(snapshot, snapshot_then)
+        np.testing.assert_array_equal(weights, weights_then)
+    assert (kept[0][2] != kept[1][2]).any()
+
+
+def test_a_restored_learner_makes_the_same_next_update():
+    plan = plan_for("SAC")
+    learner, other = plan.make_learner(), plan_for("SAC", seed=1).make_learner()
+    learner.train(random_draw(plan, 4))
+    other.restore(learner.snapshot()["learner"])
+    for each in (learner, other):
+        assert each.train(random_draw(plan, 2, seed=1)).weights.version == 6
+    assert_same(learner.snapshot()["learner"], other.snapshot()["learner"])
+
+
+def test_nothing_compiles_again_for_block_sizes_schedules_or_a_restore(compilations):
+    plan = plan_for(lr=[[0, 1e-3], [1000, 1e-5]])
+    learner = plan.make_learner()
+    saved = learner.snapshot()["learner"]
+    assert compilations
+    compilations.clear()
+    for updates in (1, 32, 7):
+        learner.train(random_draw(plan, updates, env_steps=100 * updates))
+    learner.restore(saved)
+    reports = []
+    learner.serve([random_draw(plan, 3, env_steps=2**33)], reports.append)
+    assert compilations == []
+    assert reports[0].compilations == 1
+
+
+def test_serving_prefetches_two_blocks_and_learns_the_same_as_a_loop_that_blocks():
+    plan = plan_for()
+    served, blocking = plan.make_learner(), plan.make_learner()
+    drawn, ahead = threading.Semaphore(0), []
+
+    def draws():
+        for seed in range(8):
+            yield random_draw(plan, 4, seed)
+            drawn.release()
+
+    def send(report):
+        if not ahead:
+            # While the learner is held here with its first report, the feed goes on by itself.
+            ahead.append(all(drawn.acquire(timeout=30) for _ in range(2)))
+        reports.append(report)
+
+    reports = []
+    served.serve(draws(), send)
+    for seed in range(8):
+        blocking.train(random_draw(plan, 4, seed))
+    assert ahead == [True]
+    assert [report.weights.version for report in reports] == list(range(4, 33, 4))
+    assert_same(served.snapshot()["learner"], blocking.snapshot()["learner"])
+
+
+def test_a_loss_that_is_not_finite_stops_the_run():
+    plan = plan_for()
+    draw = random_draw(plan, 2)
+    draw.block.reward[3] = np.nan
+    with pytest.raises(RunError, match="loss.* became NaN"):
+        plan.make_learner().train(draw)

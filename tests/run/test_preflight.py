@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from making import experiment, prepared
+
+import headrace
+from headrace.cluster import machine
+from headrace.configs.experiment import load_experiments
+from headrace.run.check import describe
+
+IMAGES = {"obs": spaces.Box(0, 255, (84, 84, 1), np.uint8)}
+
+
+def refusal(config):
+    with pytest.raises(headrace.InputError) as caught:
+        headrace.train(config, output="run")
+    assert not Path("run").exists()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (experiment(env="CartPol-v1"), "Did you mean CartPole-v1?"),
+        (experiment(env="CartPole-v7"), "Did you mean CartPole-v1?"),
+        (experiment(env="nowhere:Env"), "there is no module nowhere"),
+        (experiment(env="envs/mine.py:Env"), "not a module name"),
+        (experiment(env="ledger:Legder"), "Did you mean Ledger?"),
+        (experiment(env="ledger:LENGTHS"), "is a tuple"),
+        (experiment(env="CartPole-v1", env_config={"gravty": 1}), "env_config: does not suit the env"),
+        (experiment(env="Pendulum-v1"), "DQN needs Discrete. Set run to SAC"),
+    ],
+)
+def test_an_env_that_cannot_be_used_is_refused_with_the_remedy(config, message):
+    assert message in refusal(config)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"action": spaces.Box(-np.inf, np.inf, (1,))}, "finite low and high"),
+        ({"action": spaces.Box(0, np.inf, (1,))}, "finite low and high"),
+        ({"action": spaces.Box(0, np.finfo(np.float32).max, (1,))}, "finite low and high"),
+        ({"action": spaces.Dict(a=spaces.Discrete(2))}, "is a Dict"),
+        ({"action": spaces.MultiBinary(20)}, "1,048,576 combinations"),
+        ({"obs": spaces.Dict(note=spaces.Text(5))}, "obs['note'] is a Text space"),
+        ({"obs": spaces.Sequence(spaces.Discrete(2))}, "Sequence space"),
+        ({"obs": spaces.Graph(spaces.Discrete(2), None)}, "Graph space"),
+    ],
+)
+def test_a_space_that_cannot_be_used_is_refused_by_name(env, message):
+    assert message in refusal(experiment("SAC", "ledger:AnySpaces", env_config=env))
+
+
+def test_an_absent_gpu_is_an_error_in_train_and_a_notice_in_check(monkeypatch):
+    monkeypatch.setattr(machine, "usable_gpus", lambda: 0)
+    config = experiment(num_gpus=1)
+    message = refusal(config)
+    assert "num_gpus: is 1, and JAX finds 0 GPUs" in message
+    assert describe(load_experiments(config)[0], with_env=False)["notices"] == [message]
+
+
+def test_a_replay_too_large_for_dockers_shared_memory_gives_both_sizes(monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 1 << 40)
+    monkeypatch.setattr(machine, "available_shared_memory", lambda: 64 << 20)
+    config = {"env": "ledger:AnySpaces", "env_config": IMAGES, "replay_buffer_config": {"capacity": 10**6}}
+    message = refusal(experiment(num_env_runners=1, **config))
+    assert all(part in message for part in ("replay_buffer_config.capacity", "/dev/shm of 7,", "67,108,864", "--shm-size"))
+
+
+def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
+    for name, text in {"max": "900000000", "current": "500000000", "stat": "anon 1\ninactive_file 100000000"}.items():
+        (tmp_path / f"memory.{name}").write_text(text + "\n")
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    config = experiment(env="ledger:AnySpaces", env_config=IMAGES, replay_buffer_config={"capacity": 10**6})
+    assert "and 500,000,000 bytes (0.50 GB) are available" in refusal(config)
+
+
+def test_more_runners_than_cores_is_only_a_notice():
+    config = experiment(num_env_runners=machine.cores() + 1)
+    assert "will share" in describe(load_experiments(config)[0], with_env=False)["notices"][0]
+
+
+def test_an_env_module_beside_the_config_file_is_found_from_elsewhere():
+    Path("project").mkdir()
+    Path("project/beside.py").write_text("from ledger import Constant as Env\n")
+    Path("project/x.yaml").write_text("x: {env: beside.Env, run: DQN}\n")
+    assert describe(load_experiments("project/x.yaml")[0], with_env=True)["derived"]["replay_bytes"] > 0
+
+
+def test_an_error_in_the_envs_constructor_is_the_envs_not_the_configs():
+    with pytest.raises(headrace.RunError, match=r"(?s)ledger\.py.*KeyError: 'mode'"):
+        prepared(env="ledger:vector_ledger")

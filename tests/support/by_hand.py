@@ -1,0 +1,42 @@
+"""Networks and losses in plain float64 NumPy, as the reference for the algorithms."""
+
+import jax
+import numpy as np
+
+ACTIVATIONS = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
+
+
+def mlp(layers, x, activation, last_is_linear):
+    for index in range(len(layers)):
+        layer = layers[f"Dense_{index}"]
+        x = x @ np.asarray(layer["kernel"], float) + np.asarray(layer["bias"], float)
+        if not (last_is_linear and index == len(layers) - 1):
+            x = ACTIVATIONS[activation](x)
+    return x
+
+
+def huber(error):
+    return np.where(np.abs(error) <= 1, error**2 / 2, np.abs(error) - 0.5)
+
+
+def shaken(tree, seed):
+    """Other weights of the same shapes, so that targets differ from online networks and no bias is 0."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda leaf: (np.asarray(leaf) + rng.normal(0, 0.3, leaf.shape)).astype(np.float32), tree)
+
+
+def slope(loss_of, tree, seed=0, step=1e-6):
+    """A random direction, and by central differences the loss's slope along it."""
+    rng = np.random.default_rng(seed)
+    direction = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), tree)
+    ahead, behind = (
+        loss_of(jax.tree.map(lambda leaf, way, s=s: np.asarray(leaf, float) + s * way, tree, direction))
+        for s in (step, -step)
+    )
+    return direction, (ahead - behind) / (2 * step)
+
+
+def slope_seen_by_adam(moments, direction):
+    """After one step from zero, Adam's first moment is a tenth of the gradient."""
+    pairs = zip(jax.tree.leaves(moments[-1].mu), jax.tree.leaves(direction), strict=True)
+    return 10 * sum(np.vdot(np.asarray(mu, float), way) for mu, way in pairs)

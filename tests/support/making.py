@@ -1,0 +1,87 @@
+"""Small configs, and ways to read what a run leaves."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import headrace
+from headrace.buffer.replay_buffer import stack_on_host
+from headrace.configs.experiment import load_experiments
+from headrace.messages import Block, Draw
+from headrace.run.plan import make_plan
+from headrace.specs import ActionSpec, LeafSpec, Specs
+
+DISCRETE = Specs((LeafSpec((), (3,), "float32"),), ActionSpec((), "int64", (4,), (0,)))
+CONTINUOUS = Specs(DISCRETE.leaves, ActionSpec((2,), "float32", low=(-1, 300), high=(1, 500)))
+TINY_NETWORK = {"fcnet_hiddens": [8]}
+
+
+def experiment(run="DQN", env="ledger:Ledger", steps=400, **config):
+    """A config that trains in moments."""
+    networks = {"q_model_config": TINY_NETWORK, "policy_model_config": TINY_NETWORK}
+    defaults = {
+        "seed": 0,
+        "num_env_runners": 0,
+        "train_batch_size": 8,
+        "training_intensity": 2,
+        "num_steps_sampled_before_learning_starts": 50,
+        "min_sample_timesteps_per_iteration": 200,
+        "min_time_s_per_iteration": 0,
+        "replay_buffer_config": {"capacity": 20_000},
+        **(networks if run == "SAC" else {"model": TINY_NETWORK, "hiddens": []}),
+    }
+    return {"env": env, "run": run, "stop": {"num_env_steps_sampled_lifetime": steps}, "config": defaults | config}
+
+
+def plan_for(run="DQN", specs=None, **config):
+    (loaded,) = load_experiments(experiment(run, **config))
+    return make_plan(loaded.settings, specs or (CONTINUOUS if run == "SAC" else DISCRETE), loaded.stop)
+
+
+def prepared(*args, **config):
+    from headrace.run.preflight import prepare
+
+    return prepare(load_experiments(experiment(*args, **config))[0])
+
+
+def random_draw(plan, updates, seed=0, env_steps=0):
+    rng, rows, action = np.random.default_rng(seed), updates * plan.replay.batch_size, plan.specs.action
+    chosen = rng.integers(action.size, size=rows) if action.discrete else rng.uniform(-1, 1, (rows, action.size))
+    block = Block(
+        frames=(rng.normal(size=(rows, 2, 3)).astype(np.float32),),
+        shift=np.ones(rows, np.uint8),
+        action=action.to_env(chosen).astype(action.stored_dtype),
+        reward=rng.normal(0, 2, rows).astype(np.float32),
+        discount=rng.choice([0, 0.9, 0.81], rows).astype(np.float32),
+        weight=rng.uniform(0.2, 1, rows).astype(np.float32),
+        id=np.arange(rows),
+    )
+    return Draw(block, updates, env_steps)
+
+
+def all_rows(table):
+    return stack_on_host(table.read(np.arange(table.oldest_id, table.next_id)), table.layout)
+
+
+def saved_rows(run):
+    return all_rows(headrace.load_replay(run)._table)
+
+
+def results(run):
+    return [json.loads(line) for line in Path(run, "result.json").read_text().splitlines()]
+
+
+def write_config(config, name="config.json"):
+    Path(name).write_text(json.dumps({"test": config}, indent=1))
+    return name
+
+
+def command(*args):
+    return [sys.executable, "-m", "headrace", *map(str, args)]
+
+
+def cli(*args, **options):
+    return subprocess.run(command(*args), capture_output=True, text=True, timeout=200, **options)

@@ -1,0 +1,102 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from shutil import copytree, ignore_patterns
+
+import pytest
+from making import cli, command, experiment, write_config
+
+CHECKOUT = Path(__file__).parent.parent
+
+
+def test_list_names_the_shipped_configs():
+    assert {"cartpole-dqn", "cartpole-apex", "pendulum-sac"} <= {line.split()[0] for line in cli("list").stdout.splitlines()}
+
+
+def test_check_prints_only_json_even_if_the_env_talks():
+    Path("noisy.py").write_text("import os\nfrom ledger import Ledger\nprint('hello')\nos.write(1, b'from C')\n")
+    done = cli("check", "cartpole-dqn", "--json", "--env", "noisy:Ledger", "--set", "training_intensity=8")
+    (trial,) = json.loads(done.stdout)
+    assert set(trial) == {"name", "run", "env", "stop", "config", "derived", "notices"}
+    assert trial["derived"]["updates_per_env_step"] == 8 / trial["config"]["train_batch_size"]
+    assert "hello" in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["check", "cartpole-dqn", "--no-env", "--env", "absent:Env"]])
+def test_help_and_check_without_the_env_import_nothing_heavy(arguments):
+    done = cli(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert "typer" in imported
+    assert not imported & {"ray", "jax", "numba", "gymnasium"}
+
+
+def test_bad_input_exits_2_without_a_traceback_and_writes_nothing():
+    done = cli("train", "cartpole-dqn", "--set", "gama=1")
+    assert (done.returncode, done.stderr) == (2, "Error: --set: gama: is not a known key. Did you mean gamma?\n")
+    assert list(Path().iterdir()) == []
+
+
+def test_a_directory_that_holds_a_run_is_never_overwritten():
+    Path("run").mkdir()
+    Path("run/result.json").write_text("precious")
+    done = cli("train", "cartpole-dqn", "--output", "run")
+    assert done.returncode == 2
+    assert "already holds a run" in done.stderr
+    assert [path.read_text() for path in Path("run").iterdir()] == ["precious"]
+
+
+def test_a_failing_env_exits_1_with_its_traceback_and_the_command_can_be_repeated():
+    config = write_config(experiment(env_config={"fault": {"kind": "raise", "at": 1}}))
+    done = cli("train", config, "--output", "run")
+    assert done.returncode == 1
+    assert "ZeroDivisionError: the ledger does not balance" in done.stderr
+    assert not Path("run").exists()
+
+
+def test_a_breakpoint_in_an_env_works_and_progress_is_plain_off_a_terminal():
+    Path("paused.py").write_text(
+        "from ledger import Ledger\n"
+        "class Env(Ledger):\n"
+        "    def step(self, action):\n"
+        "        if self.steps == 70:\n"
+        "            breakpoint()\n"
+        "        return super().step(action)\n"
+    )
+    done = cli("train", write_config(experiment(env="paused:Env")), input="p self.steps * 1000\nc\n")
+    assert done.returncode == 0
+    assert "(Pdb) 70000" in done.stdout
+    assert "\x1b" not in done.stderr
+    assert all(word in done.stderr for word in ("400 steps", "return", "steps/s", "updates/s", "ratio", "left"))
+    assert len(list(Path("runs").glob("test-*/checkpoint_000002"))) == 1
+
+
+def test_progress_is_live_on_a_terminal():
+    ours, theirs = pty.openpty()
+    arguments = command("train", write_config(experiment()))
+    with subprocess.Popen(arguments, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):
+            while data := os.read(ours, 4096):
+                shown += data
+    assert process.returncode == 0
+    assert b"\x1b[2K" in shown  # a line is erased and drawn again
+    assert b"400 steps" in shown
+
+
+def test_the_wheel_holds_every_folder_under_one_name():
+    source = copytree(CHECKOUT, "source", symlinks=True, ignore=ignore_patterns(".*", "build", "runs", "*.egg-info"))
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", source]
+    subprocess.run(build, check=True, capture_output=True, timeout=200)
+    names = set(zipfile.ZipFile(next(Path("dist").glob("*.whl"))).namelist())
+    for folder in ("buffer", "actors", "learner", "cluster", "configs"):
+        files = [path for path in (CHECKOUT / folder).rglob("*") if path.suffix in (".py", ".yaml")]
+        assert files
+        assert {f"headrace/{path.relative_to(CHECKOUT)}" for path in files} <= names
+    assert all(name.startswith(("headrace/", "headrace-")) for name in names)
