@@ -75,7 +75,8 @@ class RateLimiter:
             # No n-step window is complete yet, so warm-up goes on.
             self._warm_up_end = max(self._warm_up_end, self.steps)
         # A runner that is slower than the others gets shorter fragments, and so fresher weights.
-        self._runner_caps[runner] = steps * 0.75 * self.pace.max_policy_lag / lag if lag else math.inf
+        growth = min(2, 0.75 * self.pace.max_policy_lag / lag) if lag else 2
+        self._runner_caps[runner] = max(steps, self.pace.envs_per_runner) * growth
 
     def draw(self, flush: bool) -> int:
         """How many updates the learner may draw now. Unless flushing, it waits for a worthwhile block."""

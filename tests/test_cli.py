@@ -15,7 +15,9 @@ CHECKOUT = Path(__file__).parent.parent
 
 
 def test_list_names_the_shipped_configs():
-    assert {"cartpole-dqn", "cartpole-apex", "pendulum-sac"} <= {line.split()[0] for line in cli("list").stdout.splitlines()}
+    assert {"cartpole-dqn", "cartpole-apex", "pendulum-sac"} <= {
+        line.split()[0] for line in cli("list").stdout.splitlines()
+    }
 
 
 def test_check_prints_only_json_even_if_the_env_talks():

@@ -48,7 +48,9 @@ def test_every_real_step_gives_one_exact_row_under_each_autoreset_mode(env, mode
 
 def test_a_vector_env_with_an_unknown_autoreset_mode_is_refused_at_the_start():
     with pytest.raises(InputError, match="autoreset_mode"):
-        prepared(env="ledger:vector_ledger", env_config={"mode": "SAME_STEP", "claims": None}, num_envs_per_env_runner=3)
+        prepared(
+            env="ledger:vector_ledger", env_config={"mode": "SAME_STEP", "claims": None}, num_envs_per_env_runner=3
+        )
 
 
 def test_a_native_vector_env_gives_physically_continuous_rows():
@@ -94,7 +96,9 @@ def test_random_action_rates_match_the_epsilon_ladder(runners, index, incarnatio
     assert measured == pytest.approx(expected, abs=4.5 * np.sqrt(expected * 4 / 3 / 16_000))
 
 
-@pytest.mark.parametrize(("env_steps", "explore", "expected"), [(0, True, 1), (5e8, True, 0.55), (2e9, True, 0.1), (0, False, 0)])
+@pytest.mark.parametrize(
+    ("env_steps", "explore", "expected"), [(0, True, 1), (5e8, True, 0.55), (2e9, True, 0.1), (0, False, 0)]
+)
 def test_epsilon_follows_the_runs_clock(env_steps, explore, expected):
     ready = prepared(epsilon=[[0, 1], [10**9, 0.1]], explore=explore, num_envs_per_env_runner=8)
     assert random_share(ready, env_steps=int(env_steps)) == pytest.approx(expected, abs=0.03 * explore)

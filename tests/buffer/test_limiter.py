@@ -50,7 +50,9 @@ def test_a_slow_runner_gets_shorter_fragments_and_does_not_hold_the_others_up():
 
 
 def test_no_setting_however_tiny_blocks_both_sides():
-    grid = itertools.product(["1/512", "1/3", 1, "7/2", 64], [1, 3], [1, 8], [0, 1, 500], [1, 5], [1, 9], [1, 4], [0, 2])
+    grid = itertools.product(
+        ["1/512", "1/3", 1, "7/2", 64], [1, 3], [1, 8], [0, 1, 500], [1, 5], [1, 9], [1, 4], [0, 2]
+    )
     for rate, runners, envs, warm_up, lag, fragment, block, prefetch in grid:
         steps = 64 if rate == 64 else 600
         settings = pace(rate, runners, envs, steps, warm_up, lag, fragment, block)

@@ -17,7 +17,10 @@ def test_windows_and_stacks_match_a_hand_computation():
     replay.add_episode([10.0, 11.0, 12.0, 13.0], [7, 8, 9], [1.0, 2.0, 4.0], terminated=False)
     replay.add_episode([20.0, 21.0], [5], [8.0], terminated=True)
     batch = replay.sample(200)
-    rows = {(*obs, action, reward, discount, *after) for obs, action, reward, discount, after, *_ in zip(*batch, strict=True)}
+    rows = {
+        (*obs, action, reward, discount, *after)
+        for obs, action, reward, discount, after, *_ in zip(*batch, strict=True)
+    }
     assert rows == {
         (10, 10, 7, 2.0, 0.25, 11, 12),
         (10, 11, 8, 4.0, 0.25, 12, 13),

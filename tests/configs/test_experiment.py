@@ -61,7 +61,11 @@ def test_options_beat_the_file_whichever_alias_either_uses():
     assert (experiment.env, settings.num_env_runners, replay.capacity, replay.alpha) == ("Acrobot-v1", 2, 1000, 0.5)
     assert settings.env_config == {"a": {"b": [1]}}
     assert settings.epsilon == [(0, 0.8), (500, 0.3)]
-    assert experiment.stop == {"num_env_steps_sampled_lifetime": 6, "env_runners/episode_return_mean": 7, "time_total_s": 1.5}
+    assert experiment.stop == {
+        "num_env_steps_sampled_lifetime": 6,
+        "env_runners/episode_return_mean": 7,
+        "time_total_s": 1.5,
+    }
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def set_up(**config):
 
 
 @pytest.mark.parametrize(
-    ("double_q", "dueling", "loss"), [(True, True, "huber"), (False, True, "mse"), (True, False, "mse"), (False, False, "huber")]
+    ("double_q", "dueling", "loss"),
+    [(True, True, "huber"), (False, True, "mse"), (True, False, "mse"), (False, False, "huber")],
 )
 def test_loss_priorities_and_gradient_match_a_hand_computation(double_q, dueling, loss):
     algorithm, state, block, batch = set_up(double_q=double_q, dueling=dueling, td_error_loss_fn=loss)

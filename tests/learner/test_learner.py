@@ -26,7 +26,9 @@ def test_a_fused_block_equals_its_updates_made_one_by_one(run):
     update, priorities = jax.jit(learner.algorithm.update), []
     for number in range(1, 6):
         rows = jax.tree.map(lambda array, number=number: array[8 * (number - 1) : 8 * number], draw.block)
-        state, latest, _ = update(state, to_batch(rows, plan.specs, 1), jax.random.fold_in(key, number), Clock(number, 0))
+        state, latest, _ = update(
+            state, to_batch(rows, plan.specs, 1), jax.random.fold_in(key, number), Clock(number, 0)
+        )
         priorities.append(latest)
     report = learner.train(draw)
     assert report.weights.version == 5
@@ -37,7 +39,7 @@ def test_a_fused_block_equals_its_updates_made_one_by_one(run):
 
 def test_a_target_period_of_501_means_501_with_8_updates_to_a_call():
     plan = plan_for(training_intensity=8, target_network_update_freq=501)
-    learner, synced_after = plan.make_learner(), []
+    learner, synced_after = plan.make_learner(), {}
 
     def target():
         return {name: array for name, array in learner.snapshot()["learner"].items() if "target" in name}
@@ -46,17 +48,16 @@ def test_a_target_period_of_501_means_501_with_8_updates_to_a_call():
     for call in range(126):
         learner.train(random_draw(plan, 8, seed=call))
         if any((before[name] != array).any() for name, array in target().items()):
-            synced_after.append(learner.updates)
-            first_target = first_target if len(synced_after) > 1 else target()  # noqa: F821
+            synced_after[learner.updates] = target()
         before = target()
-    assert synced_after == [504, 1008]
+    assert list(synced_after) == [504, 1008]
 
     learner.restore(start)
     for call in range(62):
         learner.train(random_draw(plan, 8, seed=call))
     learner.train(random_draw(plan, 8, seed=62)._replace(updates=5))
     online = learner.snapshot()["learner"]
-    assert_same(first_target, {name: online[name.replace("target", "online")] for name in first_target})
+    assert_same(synced_after[504], {name: online[name.replace("target", "online")] for name in before})
 
 
 @pytest.mark.parametrize("run", ["DQN", "SAC"])
@@ -134,5 +135,5 @@ def test_a_loss_that_is_not_finite_stops_the_run():
     plan = plan_for()
     draw = random_draw(plan, 2)
     draw.block.reward[3] = np.nan
-    with pytest.raises(RunError, match="loss.* became NaN"):
+    with pytest.raises(RunError, match=r"loss.* became NaN"):
         plan.make_learner().train(draw)

@@ -29,7 +29,9 @@ def q_by_hand(critics, obs, action):
 
 @pytest.mark.parametrize(("twin_q", "target_entropy"), [(True, "auto"), (False, 5.0)])
 def test_all_three_losses_and_their_gradients_match_a_hand_computation(twin_q, target_entropy):
-    plan = plan_for("SAC", train_batch_size=16, twin_q=twin_q, target_entropy=target_entropy, initial_alpha=ALPHA, tau=TAU)
+    plan = plan_for(
+        "SAC", train_batch_size=16, twin_q=twin_q, target_entropy=target_entropy, initial_alpha=ALPHA, tau=TAU
+    )
     algorithm, key = build_algorithm(plan.settings, plan.specs), jax.random.PRNGKey(3)
     state = jax.jit(algorithm.init)(key)
     critics, targets = by_hand.shaken(state.critics, 1), by_hand.shaken(state.critics, 2)
@@ -41,7 +43,9 @@ def test_all_three_losses_and_their_gradients_match_a_hand_computation(twin_q, t
     action = (block.action - [0, 400]) / [1, 100]
     noise_t, noise_tp1 = np.asarray(jax.random.normal(key, (2, 16, 2)), float)
     action_tp1, log_prob_tp1 = sample_by_hand(state.actor, next_obs, noise_tp1)
-    target = block.reward + block.discount * (q_by_hand(targets, next_obs, action_tp1).min(axis=0) - ALPHA * log_prob_tp1)
+    target = block.reward + block.discount * (
+        q_by_hand(targets, next_obs, action_tp1).min(axis=0) - ALPHA * log_prob_tp1
+    )
 
     def critic_loss(params):
         return sum(np.mean(block.weight * by_hand.huber(q - target)) for q in q_by_hand(params, obs, action))

@@ -46,7 +46,10 @@ def test_the_run_directory_holds_the_same_results_three_ways(finished):
 
 
 def test_the_last_row_describes_the_final_checkpoint(finished):
-    assert sorted(path.name for path in finished.path.glob("*checkpoint*")) == ["checkpoint_000004", "checkpoint_000005"]
+    assert sorted(path.name for path in finished.path.glob("*checkpoint*")) == [
+        "checkpoint_000004",
+        "checkpoint_000005",
+    ]
     assert open_checkpoint(finished.path).files.read_arrays("learner.safetensors")["updates"] == 950 // 4
     assert len(headrace.load_replay(finished.path)) == 300
     assert_exact(saved_rows(finished.checkpoint), n_step=3)

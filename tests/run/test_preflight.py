@@ -67,7 +67,9 @@ def test_a_replay_too_large_for_dockers_shared_memory_gives_both_sizes(monkeypat
     monkeypatch.setattr(machine, "available_shared_memory", lambda: 64 << 20)
     config = {"env": "ledger:AnySpaces", "env_config": IMAGES, "replay_buffer_config": {"capacity": 10**6}}
     message = refusal(experiment(num_env_runners=1, **config))
-    assert all(part in message for part in ("replay_buffer_config.capacity", "/dev/shm of 7,", "67,108,864", "--shm-size"))
+    assert all(
+        part in message for part in ("replay_buffer_config.capacity", "/dev/shm of 7,", "67,108,864", "--shm-size")
+    )
 
 
 def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):

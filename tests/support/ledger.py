@@ -49,7 +49,12 @@ class Ledger(gym.Env):
         over = t + 1 == length_of(self.id, self.episode, self.config.get("lengths", LENGTHS))
         # A third of the episodes are truncated, a third terminate, and a third set both flags.
         flags = over and terminates(self.episode), over and self.episode % 3 != 1
-        return self.obs.copy() if self.config.get("mode") == "SAME_STEP" else self.obs, reward_of(self.id, self.episode, t), *flags, {}
+        return (
+            self.obs.copy() if self.config.get("mode") == "SAME_STEP" else self.obs,
+            reward_of(self.id, self.episode, t),
+            *flags,
+            {},
+        )
 
     def close(self):
         if "log" in self.config:
