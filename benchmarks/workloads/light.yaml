@@ -1,4 +1,4 @@
-# The light workload. sbx_light.py gives SBX the same settings.
+# A small network on a cheap env: what the system itself costs.
 light:
   env: CartPole-v1
   run: DQN
