@@ -1,20 +1,17 @@
-"""Finding the user's env, and building it in any process."""
+"""Building the user's env, with its wrappers, in any process."""
 
-import importlib
-import importlib.util
 import inspect
-import os
-import sys
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 
-from headrace.configs.findings import suggestion
-from headrace.errors import EnvError
+from headrace import imports
+from headrace.actors.atari import Atari, is_raw_atari
+from headrace.actors.lookup import find_env
+from headrace.configs.schema import Settings
 
 
 class EnvLookupError(ValueError):
@@ -36,99 +33,131 @@ class EnvContext(dict[Any, Any]):
 
 
 class EnvMaker:
-    """Builds the env. It can be sent to another process, with the import path and directory it needs there."""
+    """Builds the env. It can be sent to another process."""
 
-    def __init__(self, env: Any, env_config: dict[Any, Any], config_directory: Path | None) -> None:
-        self._config = env_config
-        self._source = _find(env, config_directory) if isinstance(env, str) else env
+    def __init__(self, env: Any, settings: Settings) -> None:
+        self.settings = settings
+        try:
+            self.source = find_env(env) if isinstance(env, str) else env
+        except imports.NotFound as error:
+            raise EnvLookupError(str(error)) from None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickled apart, since unpickling imports the user's modules and so must follow the change of path.
-        paths = [os.path.abspath(entry) for entry in sys.path]
-        return _receive, (paths, os.getcwd(), cloudpickle.dumps((self._source, self._config)))
+    def make(self, worker_index: int, vector_index: int) -> Any:
+        settings = self.settings
+        env = self._bare(worker_index, vector_index)
+        if isinstance(env, VectorEnv):
+            return self._wrapped_vector(env)
+        if hasattr(env, "possible_agents") or hasattr(env, "get_agent_ids"):
+            raise EnvLookupError("is a multi-agent env, and Headrace trains a single agent.")
+        env = env if isinstance(env, gym.Env) and _takes(env.reset, seed=0, options=None) else _Tidied(env)
+        if settings.preprocessor_pref == "deepmind" and is_raw_atari(env):
+            env = Atari(env, settings.model.dim)
+        if settings.horizon:
+            env = gym.wrappers.TimeLimit(env, settings.horizon)
+        return self._wrapped(env)
 
-    def make(self, worker_index: int, vector_index: int, num_workers: int) -> Any:
-        if isinstance(self._source, EnvSpec):
-            return gym.make(self._source, **{"disable_env_checker": True, **self._own_config()})
-        if not _takes_an_argument(self._source):
-            if self._config:
-                raise EnvLookupError("is set, but the env takes no argument to receive it.", "env_config")
-            return self._source()
-        return self._source(EnvContext(self._own_config(), worker_index, vector_index, num_workers))
-
-    def make_native_vector(self, count: int) -> gym.vector.VectorEnv:
-        if not isinstance(self._source, EnvSpec) or self._source.vector_entry_point is None:
+    def make_native_vector(self, count: int) -> VectorEnv:
+        if not isinstance(self.source, EnvSpec) or self.source.vector_entry_point is None or self._is_atari:
             raise EnvLookupError(
-                "the env is not registered with a vector_entry_point. Use SYNC.", "gym_env_vectorize_mode"
+                "the env is not registered with a vector_entry_point that Headrace can use. Use SYNC.",
+                "gym_env_vectorize_mode",
             )
-        return gym.make_vec(self._source, count, "vector_entry_point", **self._own_config())
+        limit: dict[str, Any] = {"max_episode_steps": self.settings.horizon} if self.settings.horizon else {}
+        return self._wrapped(gym.make_vec(self.source, count, "vector_entry_point", **self._own_config() | limit))
+
+    @property
+    def _is_atari(self) -> bool:
+        return isinstance(self.source, EnvSpec) and str(self.source.entry_point).startswith("ale_py")
+
+    def _bare(self, worker_index: int, vector_index: int) -> Any:
+        settings = self.settings
+        if isinstance(self.source, EnvSpec):
+            defaults: dict[str, Any] = {"disable_env_checker": True}
+            if settings.horizon:
+                defaults["max_episode_steps"] = -1  # no limit but ours
+            if (
+                self._is_atari
+                and settings.preprocessor_pref == "deepmind"
+                and self.source.kwargs.get("obs_type") != "ram"
+            ):
+                defaults["obs_type"] = "grayscale"  # cheaper than colour, which would be thrown away
+            return gym.make(self.source, **defaults | self._own_config())
+        if _takes(self.source, {}):
+            return self.source(EnvContext(self._own_config(), worker_index, vector_index, settings.num_env_runners))
+        if settings.env_config:
+            raise EnvLookupError("is set, but the env takes no argument to receive it.", "env_config")
+        return self.source()
+
+    def _wrapped_vector(self, env: VectorEnv) -> VectorEnv:
+        if self.settings.horizon:
+            raise EnvLookupError("cannot limit a vector env that a factory made. Give it its own limit.", "horizon")
+        return self._wrapped(env)
+
+    def _wrapped(self, env: Any) -> Any:
+        for wrapper in self.settings.env_wrappers:
+            name, arguments = (wrapper, None) if isinstance(wrapper, str) else next(iter(wrapper.items()))
+            try:
+                wrap = imports.find(name)
+            except imports.NotFound as error:
+                raise EnvLookupError(str(error), "env_wrappers") from None
+            if not _takes(wrap, env, **arguments or {}):
+                signature = inspect.signature(wrap)
+                raise EnvLookupError(
+                    f"{name} takes ({', '.join(signature.parameters)}), not {arguments}.", "env_wrappers"
+                )
+            env = wrap(env, **deepcopy(arguments or {}))
+        return env
 
     def _own_config(self) -> dict[Any, Any]:
         """Envs may change their config, so each gets a copy if one can be made."""
         try:
-            return deepcopy(self._config)
+            return deepcopy(self.settings.env_config)
         except Exception:
-            return dict(self._config)
+            return dict(self.settings.env_config)
 
 
-def _receive(paths: list[str], directory: str, pickled: bytes) -> EnvMaker:
-    sys.path[:] = dict.fromkeys([*paths, *sys.path])
-    if os.path.isdir(directory):
-        os.chdir(directory)
-    source, config = cloudpickle.loads(pickled)
-    return EnvMaker(source, config, None)
+class _Tidied(gym.Env[Any, Any]):
+    """For an env that is no subclass of `gymnasium.Env`, or whose `reset` takes no seed or no options."""
+
+    def __init__(self, env: Any) -> None:
+        if missing := [
+            name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(env, name)
+        ]:
+            raise EnvLookupError(
+                f"gave a {type(env).__name__} without {' or '.join(missing)}. It must be a Gymnasium env."
+            )
+        self.env = env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.step = env.step  # type: ignore[method-assign]
+        self._takes_seed = _takes(env.reset, seed=0)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None and self._takes_seed:
+            return self.env.reset(seed=seed)
+        if seed is not None and callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+        return self.env.reset()
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
 
 
-def _takes_an_argument(factory: Any) -> bool:
-    if inspect.isclass(factory) and factory.__init__ is object.__init__:
-        return False
+def _takes(function: Any, *arguments: Any, **keywords: Any) -> bool:
+    if inspect.isclass(function) and function.__init__ is object.__init__:
+        return not arguments
     try:
-        inspect.signature(factory).bind({})
+        inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:
         return False
     except ValueError:
         pass  # compiled, with no signature to inspect
     return True
-
-
-def _find(name: str, config_directory: Path | None) -> Any:
-    """A registered spec, or the class or factory at an import path."""
-    module_name, _, attribute = name.partition(":") if ":" in name else name.rpartition(".")
-    if name in gym.registry or not module_name:
-        return _registered(name)
-    for directory in (Path.cwd(), config_directory):
-        if directory and str(directory) not in sys.path:
-            sys.path.insert(0, str(directory))
-    importlib.invalidate_caches()
-    if not all(part.isidentifier() for part in module_name.replace("-", "_").split(".")) or module_name.endswith(".py"):
-        raise EnvLookupError(f"{module_name} is not a module name. Write module:Name, without a folder or .py.")
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-            raise EnvLookupError(
-                f"there is no module {error.name} for {name}. Install it, or put it beside the config file or in "
-                "the working directory."
-            ) from None
-        raise EnvError.of(error, f"importing {module_name}") from error
-    if attribute in gym.registry and not hasattr(module, attribute):
-        return gym.spec(attribute)
-    found: Any = module
-    for part in attribute.split("."):
-        if not hasattr(found, part):
-            raise EnvLookupError(f"{module_name} has no {attribute}.{suggestion(part, [*dir(found), *gym.registry])}")
-        found = getattr(found, part)
-    if not callable(found):
-        raise EnvLookupError(f"{name} is a {type(found).__name__}. Name an env class, or a function that makes an env.")
-    return found
-
-
-def _registered(name: str) -> EnvSpec:
-    if name in gym.registry:
-        return gym.spec(name)
-    versions = [spec.id for spec in gym.registry.values() if spec.name.lower() == name.split("-v")[0].lower()]
-    hint = f" Did you mean {versions[-1]}?" if versions else suggestion(name, gym.registry)
-    raise EnvLookupError(
-        f"{name} is not a registered Gymnasium env.{hint} Your own env is named as module:Name, and an id that "
-        "a module registers as module:Id-v0."
-    )

@@ -18,13 +18,24 @@ def read_leaf(leaf: LeafSpec, observation: Any) -> np.ndarray:
         value = np.asarray(leaf.pick(observation))
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ObservationError(f"cannot read {leaf.name} from {_brief(observation)}: {error!r}") from None
-    if value.dtype.kind not in "biuf":
-        raise ObservationError(f"{leaf.name} must be numbers, not {_brief(leaf.pick(observation))}")
+    if value.dtype != leaf.numpy_dtype:
+        check_fits_dtype(leaf, value)
     if value.shape == leaf.shape:
         return value
     if value.squeeze().shape != tuple(length for length in leaf.shape if length != 1):
         raise ObservationError(f"{leaf.name} has shape {value.shape}, but its space has shape {leaf.shape}")
     return value.reshape(leaf.shape)
+
+
+def check_fits_dtype(leaf: LeafSpec, values: np.ndarray) -> None:
+    """Storing must not change a value, as it would floats in a space of bytes."""
+    if values.dtype.kind not in "biuf":
+        raise ObservationError(f"{leaf.name} must be numbers, not {_brief(values.tolist())}")
+    if leaf.numpy_dtype.kind != "f" and values.dtype != leaf.numpy_dtype:
+        with np.errstate(invalid="ignore"):
+            changed = values[values.astype(leaf.dtype) != values]
+        if changed.size:
+            raise ObservationError(f"{leaf.name} holds {changed[0]}, which its space's dtype, {leaf.dtype}, cannot")
 
 
 def _brief(value: Any) -> str:

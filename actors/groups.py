@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
+from headrace.actors.atari import GAME_GOES_ON
 from headrace.actors.envs import EnvLookupError, EnvMaker
-from headrace.actors.frames import ObservationError, read_leaf
+from headrace.actors.frames import ObservationError, check_fits_dtype, read_leaf
+from headrace.actors.outcomes import as_number, first_observation, five_parts, game_goes_on, in_subprocess
 from headrace.actors.recorder import ALL, Recorder
 from headrace.actors.spaces import specs_of
-from headrace.configs.schema import Settings
 from headrace.specs import Kind
 
 _STEP, _TRUNCATED, _TERMINATED = int(Kind.STEP), int(Kind.TRUNCATED), int(Kind.TERMINATED)
@@ -20,56 +21,50 @@ _STEP, _TRUNCATED, _TERMINATED = int(Kind.STEP), int(Kind.TRUNCATED), int(Kind.T
 class SerialGroup:
     """Ordinary envs in a loop, without the bookkeeping of Gymnasium's SyncVectorEnv."""
 
-    def __init__(self, envs: Sequence[Any]) -> None:
-        first = envs[0]
-        if missing := [
-            name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(first, name)
-        ]:
-            raise EnvLookupError(
-                f"gave a {type(first).__name__} without {' or '.join(missing)}. It must be a Gymnasium env."
-            )
-        self.specs = specs_of(first.observation_space, first.action_space)
+    def __init__(self, envs: Sequence[Any], mask_key: str | None) -> None:
+        self.specs = specs_of(envs[0].observation_space, envs[0].action_space, mask_key)
+        self.count = len(envs)
+        self.first = envs[0]
         self._envs = envs
         self._leaves = [np.zeros((len(envs), *leaf.shape), leaf.dtype) for leaf in self.specs.leaves]
         self._columns = list(zip(self.specs.leaves, self._leaves, strict=True))
 
-    def reset(self, recorder: Recorder, seed: int) -> None:
-        for index in range(len(self._envs)):
-            self._reset(recorder, index, seed=seed + index)
+    def reset(self, recorder: Recorder, seed: int | None) -> None:
+        for index in range(self.count):
+            self._reset(recorder, index, **{} if seed is None else {"seed": seed + index})
 
     def step(self, recorder: Recorder, actions: np.ndarray) -> None:
-        rewards, kinds = [], []
+        rewards, kinds, goes_on = [], [], []
         given = self.specs.action.one_by_one(actions)
         for index, env in enumerate(self._envs):
             outcome = env.step(given[index])
-            if type(outcome) is not tuple or len(outcome) != 5:
-                raise TypeError("step() must return (observation, reward, terminated, truncated, info)")
-            obs, reward, terminated, truncated, _ = outcome
+            obs, reward, terminated, truncated, info = (
+                outcome if type(outcome) is tuple and len(outcome) == 5 else five_parts(outcome)
+            )
             for leaf, column in self._columns:
                 column[index] = read_leaf(leaf, obs)
-            rewards.append(reward if type(reward) is float else float(np.asarray(reward).item()))
+            rewards.append(reward if type(reward) is float else as_number(reward))
             kinds.append(_TERMINATED if terminated else _TRUNCATED if truncated else _STEP)
-        recorder.step(ALL, self._leaves, actions, rewards, kinds)
+            if terminated and not truncated and game_goes_on(info):
+                goes_on.append(index)
+        recorder.step(ALL, self._leaves, actions, rewards, kinds, goes_on)
         for index, kind in enumerate(kinds):
             if kind != _STEP:
                 self._reset(recorder, index)
 
     def close(self) -> None:
         for env in self._envs:
-            if hasattr(env, "close"):
-                env.close()
+            env.close()
 
     def _reset(self, recorder: Recorder, index: int, **seed: int) -> None:
-        outcome = self._envs[index].reset(**seed)
-        if type(outcome) is not tuple or len(outcome) != 2:
-            raise TypeError("reset() must return (observation, info)")
-        recorder.start(slice(index, index + 1), [read_leaf(leaf, outcome[0])[None] for leaf in self.specs.leaves])
+        obs = first_observation(self._envs[index].reset(**seed))
+        recorder.start(slice(index, index + 1), [read_leaf(leaf, obs)[None] for leaf in self.specs.leaves])
 
 
 class VectorGroup:
     """A Gymnasium vector env, under any of its autoreset modes."""
 
-    def __init__(self, env: VectorEnv) -> None:
+    def __init__(self, env: VectorEnv, mask_key: str | None) -> None:
         mode = env.metadata.get("autoreset_mode")
         try:
             self._mode = AutoresetMode(mode)
@@ -78,11 +73,14 @@ class VectorGroup:
                 f"its metadata['autoreset_mode'] is {mode!r}, so episode ends cannot be told apart. Set it to a "
                 "gymnasium.vector.AutoresetMode."
             ) from None
-        self.specs = specs_of(env.single_observation_space, env.single_action_space)
+        self.specs = specs_of(env.single_observation_space, env.single_action_space, mask_key)
+        self.count = env.num_envs
+        self.first = env
         self._env = env
         self._resetting = np.zeros(env.num_envs, bool)
 
-    def reset(self, recorder: Recorder, seed: int) -> None:
+    def reset(self, recorder: Recorder, seed: int | None) -> None:
+        self._resetting[:] = False
         recorder.start(ALL, self._leaves(self._env.reset(seed=seed)[0]))
 
     def step(self, recorder: Recorder, actions: np.ndarray) -> None:
@@ -99,7 +97,9 @@ class VectorGroup:
                     values[index] = read_leaf(leaf, info["final_obs"][index])
         if stepped.any():
             at = ALL if stepped.all() else stepped
-            recorder.step(at, [values[at] for values in reached], actions[at], np.asarray(rewards)[at], kinds[at])
+            goes_on = np.flatnonzero(info.get(GAME_GOES_ON, False) & ~np.asarray(truncated, bool)).tolist()
+            leaves_reached = [values[at] for values in reached]
+            recorder.step(at, leaves_reached, actions[at], np.asarray(rewards)[at], kinds[at], goes_on)
 
         started = ended
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -117,29 +117,30 @@ class VectorGroup:
         for leaf, values in zip(self.specs.leaves, leaves, strict=True):
             if values.shape != (expected := (self._env.num_envs, *leaf.shape)):
                 raise ObservationError(f"{leaf.name} has shape {values.shape}, but its space has shape {expected}")
+            check_fits_dtype(leaf, values)
         return leaves
 
 
-def open_group(
-    maker: EnvMaker, settings: Settings, worker_index: int, probe: bool = False
-) -> SerialGroup | VectorGroup:
-    """A runner's envs. A probe, made only to learn the spaces, is as few of them as will do."""
-    count, mode = settings.num_envs_per_env_runner, settings.gym_env_vectorize_mode
+def open_group(maker: EnvMaker, worker_index: int, just_one: bool = False) -> SerialGroup | VectorGroup:
+    """A runner's envs, or as few of them as will do."""
+    settings = maker.settings
+    count, mode, mask_key = settings.num_envs_per_env_runner, settings.gym_env_vectorize_mode, settings.action_mask_key
     if mode == "VECTOR_ENTRY_POINT":
-        return VectorGroup(maker.make_native_vector(count))
-    makers = [partial(maker.make, worker_index, index, settings.num_env_runners) for index in range(count)]
-    if mode == "ASYNC" and not probe:
+        return VectorGroup(maker.make_native_vector(count), mask_key)
+    makers = [partial(maker.make, worker_index, index) for index in range(1 if just_one else count)]
+    if mode == "ASYNC" and not just_one:
         # Spawned, because a fork would inherit JAX's locks without the threads that hold them.
         # We reset them ourselves: an autoreset overwrites the last observation of an env that reuses its array.
-        return VectorGroup(
-            AsyncVectorEnv(makers, context="spawn", shared_memory=False, autoreset_mode=AutoresetMode.DISABLED)
-        )
+        options: dict[str, Any] = {"context": "spawn", "shared_memory": False, "autoreset_mode": AutoresetMode.DISABLED}
+        return VectorGroup(AsyncVectorEnv([partial(in_subprocess, make) for make in makers], **options), mask_key)
     first = makers[0]()
     if not isinstance(first, VectorEnv):
-        return SerialGroup([first, *(make() for make in makers[1:] if not probe)])
-    if first.num_envs != count:
+        return SerialGroup([first, *(make() for make in makers[1:])], mask_key)
+    if first.num_envs != count or mode == "ASYNC":
         first.close()
+        if mode == "ASYNC":
+            raise EnvLookupError("is ASYNC, but the env is a vector already. Remove the key.", "gym_env_vectorize_mode")
         raise EnvLookupError(
             f"is {count}, but the env is a vector of {first.num_envs}. Make them equal.", "num_envs_per_env_runner"
         )
-    return VectorGroup(first)
+    return VectorGroup(first, mask_key)

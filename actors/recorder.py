@@ -15,7 +15,9 @@ ALL = slice(None)
 class Recorder:
     """Env groups call `start` and `step` with one value for each of `envs`. All values are copied at once."""
 
-    def __init__(self, specs: Specs, count: int, frame_stack: int) -> None:
+    def __init__(self, specs: Specs, count: int, frame_stack: int, reporting: int) -> None:
+        """Only the episodes of the first `reporting` envs are handed over."""
+        self._reporting = reporting
         self.specs = specs
         self.frames = FrameStack(specs.leaves, count, frame_stack)
         self.steps = 0
@@ -33,7 +35,10 @@ class Recorder:
         self._used = at.stop
         self.frames.start(envs, [column[at] for column in self._obs])
 
-    def step(self, envs: Envs, leaves: Sequence[Any], actions: Any, rewards: Any, kinds: Any) -> None:
+    def step(
+        self, envs: Envs, leaves: Sequence[Any], actions: Any, rewards: Any, kinds: Any, goes_on: Sequence[int] = ()
+    ) -> None:
+        """The envs in `goes_on` have lost a life, which ends an episode for learning but not its return."""
         at = self._write_next(envs, leaves)
         self._action[at], self._reward[at], self._kind[at] = actions, rewards, kinds
         self._used = at.stop
@@ -43,8 +48,14 @@ class Recorder:
         self._lengths[envs] += 1
         if max(kinds) > Kind.STEP:
             ended = self._envs[at][self._kind[at] > Kind.STEP]
-            self._episodes += zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True)
-            self._returns[ended] = self._lengths[ended] = 0
+            for env in ended.tolist():
+                if env not in goes_on:
+                    if env < self._reporting:
+                        self._episodes.append((float(self._returns[env]), int(self._lengths[env])))
+                    self._returns[env] = self._lengths[env] = 0
+
+    def forget_episodes(self) -> None:
+        self._returns[:] = self._lengths[:] = 0
 
     def take(self) -> tuple[np.ndarray, np.ndarray, int, list[tuple[float, int]]]:
         """The records, their envs, the steps among them and the episodes that ended, since the last call."""

@@ -12,17 +12,25 @@ from headrace.specs import ActionSpec, LeafSpec, Specs, storage_dtype
 MAX_ACTION_CHOICES = 4096  # for products of several discrete actions
 # Bounds like float32's maximum are a way of saying "unbounded".
 MAX_ACTION_BOUND = 1e18
+MAX_WHOLE_ACTION = 2**24  # float32 holds every whole number below
 
 
 class SpaceError(ValueError):
     """A space that Headrace cannot use. The message gives the remedy."""
 
 
-def specs_of(observation_space: Any, action_space: Any) -> Specs:
+def specs_of(observation_space: Any, action_space: Any, mask_key: str | None) -> Specs:
     leaves = tuple(_leaves(observation_space, ()))
     if not leaves:
         raise SpaceError(f"its observation space {observation_space} holds no values. Give it at least one.")
-    return Specs(leaves, _action(action_space))
+    action = _action(action_space)
+    mask = next((index for index, leaf in enumerate(leaves) if action.discrete and leaf.path == (mask_key,)), None)
+    if mask is not None and math.prod(leaves[mask].shape) != action.size:
+        raise SpaceError(
+            f"{leaves[mask].name} has shape {leaves[mask].shape}, but there are {action.size} actions. Give it one "
+            "entry for each, or set action_mask_key: null to treat it as an ordinary observation."
+        )
+    return Specs(leaves, action, mask)
 
 
 def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[LeafSpec]:
@@ -38,8 +46,10 @@ def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[LeafSpec]:
         yield LeafSpec(path, _shape(space), storage_dtype(space.dtype), *_categories(space))
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
         if math.prod(space.shape):
-            yield LeafSpec(path, _shape(space), storage_dtype(space.dtype))
+            highest = int(space.high.max()) if isinstance(space, spaces.Box) and space.dtype == np.uint8 else 1
+            yield LeafSpec(path, _shape(space), storage_dtype(space.dtype), scale=1 / max(highest, 1))
     else:
+        _refuse_foreign(space)
         raise SpaceError(
             f"{LeafSpec(path, (), '').name} is a {type(space).__name__} space, which has no fixed shape. Turn it "
             "into a Box, Discrete, MultiDiscrete or MultiBinary with an ObservationWrapper."
@@ -56,15 +66,21 @@ def _action(space: Any) -> ActionSpec:
             )
         return spec
     if not isinstance(space, spaces.Box):
+        _refuse_foreign(space)
         raise SpaceError(
             f"its action space is a {type(space).__name__}. Turn it into a Discrete or a Box with an ActionWrapper."
         )
-    if space.dtype.kind != "f":
-        raise SpaceError(f"its action space is a Box of {space.dtype}. Make it a MultiDiscrete, or a Box of floats.")
     low, high = (tuple(map(float, bound.ravel())) for bound in (space.low, space.high))
-    if max(map(abs, low + high)) >= min(MAX_ACTION_BOUND, float(np.finfo(space.dtype).max)):
+    largest = float(np.finfo(space.dtype).max) if space.dtype.kind == "f" else MAX_WHOLE_ACTION
+    if not low or not space.is_bounded() or max(map(abs, low + high)) >= min(MAX_ACTION_BOUND, largest):
         raise SpaceError(f"its action space {space} is unbounded. Give every dimension a finite low and high.")
     return ActionSpec(_shape(space), space.dtype.name, low=low, high=high)
+
+
+def _refuse_foreign(space: Any) -> None:
+    if not isinstance(space, spaces.Space):
+        name = f"{type(space).__module__}.{type(space).__name__}"
+        raise SpaceError(f"it has a space of type {name}. Use gymnasium.spaces; Shimmy converts envs of the old Gym.")
 
 
 def _shape(space: Any) -> tuple[int, ...]:

@@ -1,40 +1,98 @@
-"""The replay role as a threaded Ray actor: callers wait their turn here, and chunks are sealed into plasma."""
+"""Replay as threaded Ray actors: callers wait their turn here, and chunks are sealed into plasma."""
 
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray
 
+from headrace.buffer.contents import Contents, Index
 from headrace.buffer.plan import ReplayPlan
-from headrace.checked_files import Listing
-from headrace.messages import Closed, Draw, Fragment, Grant, Report, Status
+from headrace.messages import Block, Closed, Draw, Fragment, Grant, Published, Report, Status, Tally
 
 # A caller that gets None after this long asks again, so no call is left open for ever.
 TURN_WAIT_S = 1.0
 
 
+class PlasmaChunk(np.ndarray):
+    ref: Any  # by which a checkpoint fetches it
+
+
 def seal_in_plasma(chunk: np.ndarray) -> np.ndarray:
     """The view pins the object, so it outlives every runner and is freed when the table drops the view."""
-    return ray.get(ray.put(chunk))
+    ref = ray.put(chunk)
+    sealed = ray.get(ref).view(PlasmaChunk)
+    sealed.ref = ref
+    return sealed
 
 
-class ReplayActor:
-    def __init__(self, plan: ReplayPlan) -> None:
+class ShardActor:
+    def __init__(self, plan: ReplayPlan, index: int) -> None:
         # Imported here because the driver imports this class too, and needs no Numba.
+        from headrace.buffer.shard import Shard
+
+        self._shard = Shard(plan, index, seal_in_plasma)
+        self._lock = threading.RLock()
+        self._incarnations = [0] * plan.pace.runners
+
+    def store(self, incarnation: int, fragment: Fragment) -> int:
+        with self._lock:
+            return self._shard.store(fragment) if incarnation == self._incarnations[fragment.runner] else 0
+
+    def forget(self, runner: int) -> bool:
+        """Drop the dead runner's open windows, and ignore the calls that it still has under way."""
+        with self._lock:
+            self._incarnations[runner] += 1
+            self._shard.abandon(runner)
+            return False
+
+    def total_mass(self) -> float:
+        with self._lock:
+            return self._shard.table.total_mass()
+
+    def sample_part(self, count: int, beta: float) -> tuple[Block, float]:
+        with self._lock:
+            return self._shard.table.sample_part(count, beta)
+
+    def update_priorities(self, ids: np.ndarray, priorities: np.ndarray, highest: float) -> None:
+        with self._lock:
+            self._shard.table.update_priorities(ids, priorities, highest)
+
+    def counts(self) -> dict[str, int]:
+        with self._lock:
+            return self._shard.counts()
+
+    def contents(self) -> Contents:
+        """Sealed chunks go by reference, so this takes no longer for a large replay."""
+        with self._lock:
+            contents = self._shard.table.contents()
+        chunks = {number: getattr(chunk, "ref", chunk) for number, chunk in contents.chunks.items()}
+        return contents._replace(chunks=chunks)
+
+    def restore_chunk(self, number: int, chunk: np.ndarray) -> None:
+        with self._lock:
+            self._shard.table.restore_chunk(number, chunk)
+
+    def restore_index(self, index: Index) -> None:
+        with self._lock:
+            self._shard.table.restore_index(index)
+
+
+class ReplayActor(ShardActor):
+    """The first shard, which also paces the run."""
+
+    def __init__(self, plan: ReplayPlan) -> None:
         from headrace.buffer.service import ReplayService
 
-        self._service = ReplayService(plan, seal_in_plasma)
-        self._lock = threading.Lock()
+        super().__init__(plan, 0)
+        self._service = ReplayService(plan, self._shard)
         self._runners_turn = threading.Condition(self._lock)
         self._learners_turn = threading.Condition(self._lock)
         self._drivers_turn = threading.Condition(self._lock)
         self._driver_is_due: Callable[[], bool] = lambda: False
-        self._incarnations = [0] * plan.pace.runners
         self._closed = False
-        self._service.paused = True  # until the driver has seen every role start
+        self._service.holds_runners = self._service.holds_learner = True  # until the driver lets the run begin
 
     def insert(self, incarnation: int, fragment: Fragment) -> None:
         with self._lock:
@@ -72,38 +130,58 @@ class ReplayActor:
             self._wake_driver()
 
     def forget(self, runner: int) -> bool:
-        """Calls that the dead runner still has under way are ignored from here on."""
+        """Returns whether the runner had made a step."""
         with self._lock:
-            self._incarnations[runner] += 1
+            super().forget(runner)
             self._wake_workers()
             return self._service.forget(runner)
 
     def advance(self, until_steps: int | None, wait_s: float) -> Status:
-        """Let the runners work, and wait until they have made this many steps or the time is up."""
+        """Let everyone work, and wait until the runners have made this many steps or the time is up."""
         limiter = self._service.limiter
-        return self._status_when(False, lambda: until_steps is not None and limiter.steps >= until_steps, wait_s)
+        return self._status_when(lambda: until_steps is not None and limiter.steps >= until_steps, wait_s)
 
     def settle(self, wait_s: float) -> Status:
         """Hold the runners back, and wait until all their steps are stored and trained on or the time is up."""
-        return self._status_when(True, lambda: self._service.status().idle, wait_s)
+        return self._status_when(lambda: self._service.status().idle, wait_s, hold_runners=True)
 
-    def save(self, directory: Path) -> tuple[dict[str, Any], Listing]:
+    def freeze(self, wait_s: float) -> Status:
+        """Hold everyone back, and wait until the learner has finished what it drew or the time is up."""
+        limiter = self._service.limiter
+        return self._status_when(lambda: limiter.drawn == limiter.trained, wait_s, True, hold_learner=True)
+
+    def status(self) -> Status:
         with self._lock:
-            return self._service.save(directory)
+            return self._service.status()
+
+    def published(self) -> Published:
+        with self._lock:
+            return self._service.published()
+
+    def tally(self) -> Tally:
+        with self._lock:
+            return self._service.tally()
+
+    def restore(self, tally: Tally, has_rows: bool) -> None:
+        with self._lock:
+            self._service.restore(tally, has_rows)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._wake_workers()
 
-    def _status_when(self, paused: bool, due: Callable[[], bool], wait_s: float) -> Status:
+    def _status_when(
+        self, due: Callable[[], bool], wait_s: float, hold_runners: bool = False, hold_learner: bool = False
+    ) -> Status:
         with self._lock:
-            if paused != self._service.paused:
-                self._service.paused = paused
+            service = self._service
+            if (service.holds_runners, service.holds_learner) != (hold_runners, hold_learner):
+                service.holds_runners, service.holds_learner = hold_runners, hold_learner
                 self._wake_workers()
             self._driver_is_due = due
             self._drivers_turn.wait_for(due, wait_s)
-            return self._service.status()
+            return service.status()
 
     def _wake_workers(self) -> None:
         self._runners_turn.notify_all()

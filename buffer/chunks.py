@@ -37,15 +37,26 @@ class ChunkLog:
         while len(records):
             number, offset = divmod(self.next_slot, self.chunk_records)
             if offset == 0:
-                self.place(number, np.empty((self.chunk_records, self.record_bytes), np.uint8))
+                self._place(number, np.empty((self.chunk_records, self.record_bytes), np.uint8))
             fits = min(len(records), self.chunk_records - offset)
             self.chunks[number][offset : offset + fits] = records[:fits]
             self.next_slot += fits
             records = records[fits:]
             if offset + fits == self.chunk_records:
-                self.place(number, self._seal(self.chunks[number]))
+                self._place(number, self._seal(self.chunks[number]))
 
-    def place(self, number: int, chunk: np.ndarray) -> None:
+    def restore(self, number: int, chunk: np.ndarray) -> None:
+        """Take back a saved chunk. They come in order, and only the last may be short."""
+        if not self.chunks:
+            self.first = number
+        self.next_slot = number * self.chunk_records
+        if len(chunk) < self.chunk_records:
+            self.append(chunk)
+        else:
+            self._place(number, self._seal(chunk))
+            self.next_slot += len(chunk)
+
+    def _place(self, number: int, chunk: np.ndarray) -> None:
         missing = number + 1 - self.first - len(self.addresses)
         if missing > 0:
             self.addresses = np.append(self.addresses, np.zeros(missing, np.int64))

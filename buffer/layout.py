@@ -21,6 +21,7 @@ class Layout:
     frame_stack: int = 1
     alpha: float = 0.0
     eps: float = 1e-6
+    shortest_n_step: int | None = None  # if set, each draw has its own n, from this to `n_step`
 
     @property
     def chunk_records(self) -> int:
@@ -39,18 +40,10 @@ class Layout:
     def sampled_row_bytes(self) -> int:
         return self.frames_per_row * self.specs.record.itemsize
 
-    @property
-    def expected_chunks_bytes(self) -> int:
-        """A full table's chunks, with the one that is filling and the one that is draining."""
-        records = self.capacity * (1 + EXPECTED_STARTS_PER_ROW)
-        return int(records * self.specs.record.itemsize) + self.chunk_bytes
+    def chunks_bytes(self, starts_per_row: float = EXPECTED_STARTS_PER_ROW) -> int:
+        """A full table's chunks, of which one is filling and one is draining."""
+        return int(self.capacity * (1 + starts_per_row) * self.specs.record.itemsize) + self.chunk_bytes
 
-    @property
-    def worst_chunks_bytes(self) -> int:
-        """The same if every episode lasts a single step."""
-        return 2 * self.capacity * self.specs.record.itemsize + 2 * self.chunk_bytes
-
-    @property
-    def expected_bytes(self) -> int:
+    def total_bytes(self, starts_per_row: float = EXPECTED_STARTS_PER_ROW) -> int:
         tree_per_row = 8 * (1 + 2 / (TREE_FANOUT - 1)) if self.alpha else 0
-        return self.expected_chunks_bytes + int(self.capacity * (8 + tree_per_row))
+        return self.chunks_bytes(starts_per_row) + int(self.capacity * (8 + tree_per_row))

@@ -8,6 +8,7 @@ learner has finished all it drew, more than the slack is left to draw, and then 
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 # At most three rounds are unfinished at a time, so rounds of this share keep the ratio within 4.5%.
 ROUND_SHARE_OF_RUN = 0.015
@@ -25,6 +26,7 @@ class Pace:
     max_block_updates: int
     max_round_s: float | None  # None keeps the clock out of it, for runs that must repeat exactly
     step_limit: int | None = None
+    starts_short: bool = False  # for runners that need the run's statistics before they act for long
 
 
 class RateLimiter:
@@ -39,17 +41,22 @@ class RateLimiter:
         self.trained = 0
         self.granted: dict[int, int] = {}  # steps, by runner that is collecting
         self._warm_up_end = pace.learning_starts
+        self._warm_up_updates = 0  # not 0 only in a resumed run that had to count afresh
         self._seconds_per_update = 0.0
-        self._runner_caps: dict[int, float] = {}
+        self._runner_caps = [pace.envs_per_runner if pace.starts_short else math.inf] * pace.runners
 
     @property
     def steps_since_warm_up(self) -> int:
         return max(0, self.steps - self._warm_up_end)
 
     @property
+    def trained_since_warm_up(self) -> int:
+        return self.trained - self._warm_up_updates
+
+    @property
     def earned(self) -> int:
         rate = self.pace.updates_per_step
-        return self.steps_since_warm_up * rate.numerator // rate.denominator
+        return self._warm_up_updates + self.steps_since_warm_up * rate.numerator // rate.denominator
 
     @property
     def exhausted(self) -> bool:
@@ -63,7 +70,7 @@ class RateLimiter:
         if left <= 0 or self.earned - self.trained > self._slack():
             return 0
         wanted = max(self._round_updates() / pace.updates_per_step, self._warm_up_end - promised) / pace.runners
-        wanted = min(wanted, pace.max_fragment_steps, self._runner_caps.get(runner, math.inf))
+        wanted = min(wanted, pace.max_fragment_steps, self._runner_caps[runner])
         vector_steps = math.ceil(min(max(1, wanted // pace.envs_per_runner), left / pace.envs_per_runner))
         self.granted[runner] = vector_steps * pace.envs_per_runner
         return vector_steps
@@ -75,7 +82,8 @@ class RateLimiter:
             # No n-step window is complete yet, so warm-up goes on.
             self._warm_up_end = max(self._warm_up_end, self.steps)
         # A runner that is slower than the others gets shorter fragments, and so fresher weights.
-        growth = min(2, 0.75 * self.pace.max_policy_lag / lag) if lag else 2
+        room = 0.75 * self.pace.max_policy_lag / lag if lag else math.inf
+        growth = min(room, math.sqrt(room), 2)
         self._runner_caps[runner] = max(steps, self.pace.envs_per_runner) * growth
 
     def draw(self, flush: bool) -> int:
@@ -89,15 +97,35 @@ class RateLimiter:
         return updates
 
     def finished(self, trained: int, seconds: float) -> None:
-        if trained > self.trained:
+        if trained > self.trained and seconds:
             latest = seconds / (trained - self.trained)
             self._seconds_per_update += 0.2 * (latest - self._seconds_per_update)
         self.trained = trained
 
+    def state(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "updates": self.trained,
+            "warm_up_end": self._warm_up_end,
+            "warm_up_updates": self._warm_up_updates,
+            "updates_per_step": str(self.pace.updates_per_step),
+        }
+
+    def restore(self, state: dict[str, Any], has_rows: bool) -> None:
+        """Go on where a run was. Without its rows, or at another ratio, the past earns no updates."""
+        self.steps = state["steps"]
+        self.drawn = self.trained = state["updates"]
+        self._warm_up_end, self._warm_up_updates = state["warm_up_end"], state["warm_up_updates"]
+        if not has_rows:
+            self._warm_up_end, self._warm_up_updates = self.steps + self.pace.learning_starts, self.trained
+        elif not self.trained or Fraction(state["updates_per_step"]) != self.pace.updates_per_step:
+            self._warm_up_end, self._warm_up_updates = max(self.steps, self.pace.learning_starts), self.trained
+
     def _round_updates(self) -> float:
         pace = self.pace
         # While a runner collects, the learner can finish the slack and the other runners' share of a round.
-        updates = min(pace.max_policy_lag / (SLACK_ROUNDS + 1 - 1 / pace.runners), ROUND_SHARE_OF_RUN * self.earned)
+        updates = pace.max_policy_lag / (SLACK_ROUNDS + 1 - 1 / pace.runners)
+        updates = min(updates, ROUND_SHARE_OF_RUN * (self.earned - self._warm_up_updates))
         if pace.max_round_s and self._seconds_per_update:
             updates = min(updates, pace.max_round_s / self._seconds_per_update)
         return updates

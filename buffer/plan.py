@@ -1,17 +1,32 @@
 """All that the replay role is told. Apart from the role itself, so that the driver needs no Numba."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 from headrace.buffer.layout import Layout
 from headrace.buffer.limiter import Pace
+from headrace.schedules import Schedule
 
 
 @dataclass(frozen=True)
 class ReplayPlan:
-    layout: Layout
+    layout: Layout  # of all shards together
+    shards: int  # runner r writes to shard r % shards
     pace: Pace
     batch_size: int
-    beta: float
+    beta: Schedule
+    filters_observations: bool
     episode_window: int
     first_reporting_runner: int  # returns of the runners before it stay out of the window
     seed: int
+
+    def runners_of(self, shard: int) -> range:
+        return range(shard, self.pace.runners, self.shards)
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        """The capacity is divided as the runners are, so that all shards reach equally far back."""
+        runners = accumulate((len(self.runners_of(shard)) for shard in range(self.shards)), initial=0)
+        edges = [self.layout.capacity * count // self.pace.runners for count in runners]
+        return [replace(self.layout, capacity=end - start) for start, end in pairwise(edges)]

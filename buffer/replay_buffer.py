@@ -116,6 +116,8 @@ def _to_numpy(values: Any) -> np.ndarray:
     if hasattr(values, "detach"):
         # torch refuses to export a tensor that is on a device or tracks gradients.
         return np.from_dlpack(values.detach().cpu())
+    if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
+        return np.from_dlpack(values)
     return np.asarray(values)
 
 

@@ -1,70 +1,77 @@
-"""The replay role: the table, the limiter, the newest weights and the run's totals. It never blocks."""
+"""The replay role: the first shard, and for the whole run the limiter, the weights and the totals. It never blocks."""
 
 import time
 from collections import deque
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-from headrace.buffer.chunks import Seal, seal_in_heap
+import numpy as np
+
 from headrace.buffer.limiter import RateLimiter
 from headrace.buffer.plan import ReplayPlan
-from headrace.buffer.storage import save_table
-from headrace.buffer.table import Table, load_kernels
-from headrace.checked_files import Listing
-from headrace.messages import Draw, Fragment, Grant, Report, Status, Weights
+from headrace.buffer.shard import Shard
+from headrace.messages import Draw, Fragment, Grant, Published, Report, Status, Tally, Weights
+from headrace.moments import Moments
+from headrace.schedules import value_at
+
+_SAVED_TOTALS = ("episodes", "lag_max")
 
 
 class ReplayService:
-    def __init__(self, plan: ReplayPlan, seal: Seal = seal_in_heap) -> None:
-        load_kernels(plan.layout)
+    def __init__(self, plan: ReplayPlan, shard: Shard) -> None:
         self.plan = plan
-        self.table = Table(plan.layout, plan.pace.runners * plan.pace.envs_per_runner, plan.seed, seal)
+        self.shard = shard
         self.limiter = RateLimiter(plan.pace)
-        self.paused = False
+        self.holds_runners = False
+        self.holds_learner = False
         self._weights: Weights | None = None
+        self._moments = Moments.none(plan.layout.specs) if plan.filters_observations else None
+        self._has_rows = False
         self._totals = Status()
         self._episodes: deque[tuple[float, int]] = deque(maxlen=plan.episode_window)
         self._granted_at: dict[int, float] = {}
         self._delivered: set[int] = set()
 
     def grant(self, runner: int, weights_version: int) -> Grant | None:
-        if self.paused or self._weights is None or not (vector_steps := self.limiter.grant(runner)):
+        if self.holds_runners or self._weights is None or not (vector_steps := self.limiter.grant(runner)):
             return None
         self._granted_at[runner] = time.monotonic()
         newer = self._weights if self._weights.version != weights_version else None
-        return Grant(vector_steps, self.limiter.steps, newer)
+        return Grant(vector_steps, self.limiter.steps, newer, self._normaliser())
 
     def insert(self, fragment: Fragment) -> None:
-        streams = fragment.envs + fragment.runner * self.plan.pace.envs_per_runner
-        self.table.insert(fragment.records, streams, fragment.priorities)
+        rows = self.shard.store(fragment) if fragment.rows_elsewhere is None else fragment.rows_elsewhere
+        self._has_rows |= rows > 0
         lag = self.limiter.trained - fragment.weights_version
-        self.limiter.collected(fragment.runner, fragment.steps, lag, can_sample=self.table.size > 0)
-        self._totals.lag_sum += lag * fragment.steps
-        self._totals.lag_max = max(self._totals.lag_max, lag)
+        self.limiter.collected(fragment.runner, fragment.steps, lag, can_sample=self._has_rows)
         if fragment.steps:
             self._delivered.add(fragment.runner)
+            self._totals.lag_sum += lag * fragment.steps
+            self._totals.lag_max = max(self._totals.lag_max, lag)
+        if self._moments and fragment.moments:
+            self._moments = self._moments.merged(fragment.moments)
         self._totals.episodes += len(fragment.episodes)
         if fragment.runner >= self.plan.first_reporting_runner:
             self._episodes.extend(fragment.episodes)
 
     def forget(self, runner: int) -> bool:
-        """This runner is gone: take back its grant and drop its open windows. Returns whether it made a step."""
-        envs = self.plan.pace.envs_per_runner
+        """This runner is gone: take back its grant. Returns whether it made a step."""
         self.limiter.granted.pop(runner, None)
-        self.table.abandon(slice(runner * envs, (runner + 1) * envs))
         delivered = runner in self._delivered
         self._delivered.discard(runner)
         return delivered
 
     def draw(self, flush: bool = False) -> Draw | None:
-        if not (updates := self.limiter.draw(flush or self.paused)):
+        """With several shards the draw comes without its block, which the learner gathers from them."""
+        if self.holds_learner or not (updates := self.limiter.draw(flush or self.holds_runners)):
             return None
-        return Draw(self.table.sample(updates * self.plan.batch_size, self.plan.beta), updates, self.limiter.steps)
+        steps = self.limiter.steps
+        beta = float(value_at(steps, self.plan.beta))
+        block = self.shard.table.sample(updates * self.plan.batch_size, beta) if self.plan.shards == 1 else None
+        return Draw(block, updates, steps, self._normaliser(), beta)
 
     def report(self, report: Report) -> None:
         if report.ids is not None and report.priorities is not None:
-            self.table.update_priorities(report.ids, report.priorities)
+            self.shard.table.update_priorities(report.ids, report.priorities)
         self._weights = report.weights
         self.limiter.finished(report.weights.version, report.busy_s)
         self._totals.metrics = report.metrics
@@ -72,24 +79,35 @@ class ReplayService:
         self._totals.waited_s += report.waited_s
         self._totals.compilations = report.compilations
 
-    def save(self, directory: Path) -> tuple[dict[str, Any], Listing]:
-        return save_table(self.table, directory)
+    def published(self) -> Published:
+        assert self._weights is not None
+        return Published(self._weights, self._normaliser())
 
     def status(self) -> Status:
-        limiter, table, now = self.limiter, self.table, time.monotonic()
+        limiter, now = self.limiter, time.monotonic()
         return replace(
             self._totals,
             env_steps=limiter.steps,
             recent_episodes=list(self._episodes),
             updates=limiter.trained,
             steps_since_warm_up=limiter.steps_since_warm_up,
-            replay={
-                "size": table.size,
-                "bytes": table.nbytes,
-                "num_incomplete_rows_dropped": table.incomplete_rows_dropped,
-                "num_late_priorities_dropped": table.late_priorities_dropped,
-            },
+            updates_since_warm_up=limiter.trained_since_warm_up,
+            replay=self.shard.counts(),
             collecting_for_s={runner: now - self._granted_at[runner] for runner in limiter.granted},
             updates_owed=limiter.earned - limiter.trained,
             updates_in_flight=limiter.drawn - limiter.trained,
         )
+
+    def tally(self) -> Tally:
+        totals = {name: getattr(self._totals, name) for name in _SAVED_TOTALS}
+        counts = {**totals, "recent_episodes": list(self._episodes), "limiter": self.limiter.state()}
+        return Tally(counts, self._moments)
+
+    def restore(self, tally: Tally, has_rows: bool) -> None:
+        self._totals = Status(**{name: tally.counts[name] for name in _SAVED_TOTALS})
+        self._episodes.extend((episode_return, length) for episode_return, length in tally.counts["recent_episodes"])
+        self._moments, self._has_rows = tally.moments, has_rows
+        self.limiter.restore(tally.counts["limiter"], has_rows)
+
+    def _normaliser(self) -> np.ndarray | None:
+        return self._moments.normaliser() if self._moments else None

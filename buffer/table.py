@@ -1,29 +1,19 @@
 """The replay table: rows over a log of chunks, sampled uniformly or by priority."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from headrace.buffer import windows
 from headrace.buffer.chunks import ChunkLog, Seal, seal_in_heap
+from headrace.buffer.contents import Contents, Index
 from headrace.buffer.layout import Layout
 from headrace.buffer.sum_tree import SumTree
 from headrace.messages import Block
 from headrace.specs import Kind
 
 XLA_ALIGNMENT = 64
-
-
-class Contents(NamedTuple):
-    """All that a table holds, as views. The last chunk is cut to its written part."""
-
-    chunks: dict[int, np.ndarray]
-    chunk_records: int
-    first_id: int
-    rows: np.ndarray  # oldest first
-    masses: np.ndarray  # (|priority| + eps) ** alpha per row; empty when sampling is uniform
-    max_mass: float
 
 
 class Table:
@@ -85,20 +75,35 @@ class Table:
         """Independent draws. Weights are relative to the largest that any stored row would get."""
         if not self.size:
             raise ValueError("cannot sample from an empty replay")
+        layout = self.layout
         if self._tree is None:
-            return self.read(self._rng.integers(self.oldest_id, self.next_id, count))
-        places = self._tree.find(self._rng.random(count) * self._tree.total)
-        weight = (self._tree.leaves[places] / self._tree.smallest) ** -beta
-        ids = self.oldest_id + (places - self.oldest_id) % self.layout.capacity
-        return self._gather(ids, places, weight.astype(np.float32))
+            ids, weight = self._rng.integers(self.oldest_id, self.next_id, count), np.ones(count, np.float32)
+            places = ids % layout.capacity
+        else:
+            places = self._tree.find(self._rng.random(count) * self._tree.total)
+            weight = ((self._tree.leaves[places] / self._tree.smallest) ** -beta).astype(np.float32)
+            ids = self.oldest_id + (places - self.oldest_id) % layout.capacity
+        rows = self._rows[places]
+        if layout.shortest_n_step:
+            windows.shorten(rows, self._rng.integers(layout.shortest_n_step, layout.n_step + 1, count), self._view())
+        return self._gather(ids, rows, weight)
+
+    def total_mass(self) -> float:
+        return self._tree.total if self._tree else float(self.size)
+
+    def sample_part(self, count: int, beta: float) -> tuple[Block, float]:
+        """A shard's part of a sample, and the chance of its least likely row, or 0 if there is no weighting."""
+        if not self.size:
+            return self.read(np.zeros(0, np.int64)), 0.0
+        return self.sample(count, beta), self._tree.smallest / self._tree.total if self._tree else 0.0
 
     def read(self, ids: np.ndarray) -> Block:
         """The rows with these ids, which must be stored."""
         if len(ids) and (ids.min() < self.oldest_id or ids.max() >= self.next_id):
             raise IndexError(f"the stored rows have ids {self.oldest_id} to {self.next_id - 1}")
-        return self._gather(ids, ids % self.layout.capacity, np.ones(len(ids), np.float32))
+        return self._gather(ids, self._rows[ids % self.layout.capacity], np.ones(len(ids), np.float32))
 
-    def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+    def update_priorities(self, ids: np.ndarray, priorities: np.ndarray, highest_elsewhere: float = 0.0) -> None:
         if self._tree is None:
             return
         masses = self._masses(priorities, len(ids))
@@ -107,29 +112,39 @@ class Table:
             self.late_priorities_dropped += len(ids) - int(stored.sum())
             ids, masses = ids[stored], masses[stored]
         self._set_masses(ids % self.layout.capacity, masses)
+        self._max_mass = max(self._max_mass, (highest_elsewhere + self.layout.eps) ** self.layout.alpha)
 
     def contents(self) -> Contents:
-        places = np.arange(self.oldest_id, self.next_id) % self.layout.capacity
-        masses = self._tree.leaves[places] if self._tree else np.zeros(0)
-        chunks = {
-            number: chunk[: self.log.next_slot - number * self.log.chunk_records]
-            for number, chunk in self.log.chunks.items()
-        }
-        return Contents(chunks, self.log.chunk_records, self.oldest_id, self._rows[places], masses, self._max_mass)
+        """As they are now, whatever is inserted later. Windows that are still open count as dropped."""
+        log = self.log
+        sealed, written = divmod(log.next_slot, log.chunk_records)
+        chunks = {number: chunk if number < sealed else chunk[:written] for number, chunk in log.chunks.items()}
 
-    def restore(self, contents: Contents) -> None:
-        """Fill an empty table of the same layout. Full chunks are adopted, not copied."""
-        self.log.chunk_records = contents.chunk_records
-        self.log.first = min(contents.chunks, default=0)
-        for number, chunk in sorted(contents.chunks.items()):
-            self.log.next_slot = number * self.log.chunk_records
-            if len(chunk) == self.log.chunk_records:
-                self.log.place(number, chunk)
-                self.log.next_slot += len(chunk)
-            else:
-                self.log.append(chunk)
-        self.next_id, self._max_mass = contents.first_id, contents.max_mass
-        self._add_rows(contents.rows, contents.masses)
+        def oldest_first(by_place: np.ndarray) -> np.ndarray:
+            return np.roll(by_place, -(self.oldest_id % len(by_place)))[: self.size]
+
+        index = Index(
+            self.oldest_id,
+            oldest_first(self._rows),
+            oldest_first(self._tree.leaves) if self._tree else np.zeros(0),
+            self._max_mass,
+            self.incomplete_rows_dropped + int(self._owed.sum()),
+            self.late_priorities_dropped,
+            dict(self._rng.bit_generator.state),
+        )
+        return Contents(self.layout, log.chunk_records, chunks, sealed, index)
+
+    def restore_chunk(self, number: int, chunk: np.ndarray) -> None:
+        """Into an empty table go first the chunks, then the index."""
+        self.log.restore(number, chunk)
+
+    def restore_index(self, index: Index) -> None:
+        self.next_id, self._max_mass = index.first_id, index.max_mass
+        self.incomplete_rows_dropped = index.incomplete_rows_dropped
+        self.late_priorities_dropped = index.late_priorities_dropped
+        if index.random_state:
+            self._rng.bit_generator.state = index.random_state
+        self._add_rows(np.array(index.rows), np.array(index.masses))
 
     def _add_rows(self, rows: np.ndarray, masses: np.ndarray) -> None:
         capacity = self.layout.capacity
@@ -156,10 +171,10 @@ class Table:
     def _view(self) -> tuple[np.ndarray, int, int, int]:
         return self.log.addresses, self.log.first, self.log.chunk_records, self.log.record_bytes
 
-    def _gather(self, ids: np.ndarray, places: np.ndarray, weight: np.ndarray) -> Block:
+    def _gather(self, ids: np.ndarray, rows: np.ndarray, weight: np.ndarray) -> Block:
         layout = self.layout
         frames, acted, shift, reward, discount = windows.walk(
-            self._rows[places], float(layout.gamma), layout.frame_stack, layout.frames_per_row, self._view()
+            rows, float(layout.gamma), layout.frame_stack, layout.frames_per_row, self._view()
         )
         leaves = tuple(self._field(name, frames) for name in layout.specs.obs_fields)
         return Block(leaves, shift, self._field("action", acted), reward, discount, weight, ids)

@@ -13,9 +13,9 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from headrace.buffer.contents import LENGTH_BITS
 from headrace.specs import Kind
 
-LENGTH_BITS = 8
 CLOSED = -1  # in a stream's history: no episode is under way
 _START, _STEP, _TERMINATED = int(Kind.START), int(Kind.STEP), int(Kind.TERMINATED)
 _REWARD_AT, _BACK_AT, _KIND_AT = 0, 4, 8  # the header of `Specs.record`
@@ -88,6 +88,18 @@ def mark_readers(rows: np.ndarray, first_id: int, stack: int, log: Any, last_rea
                 raise ValueError("a row points outside the stored chunks")
             last_reader[chunk] = first_id + i
             slot -= _uint32_at(addresses[chunk] + slot % chunk_records * record_bytes + _BACK_AT)
+
+
+@njit(cache=True, nogil=True)
+def shorten(rows: np.ndarray, lengths: np.ndarray, log: Any) -> None:
+    """Cut each window to at most its length, keeping its start."""
+    addresses, first_chunk, chunk_records, record_bytes = log
+    for i in range(len(rows)):
+        slot, length = rows[i] >> LENGTH_BITS, rows[i] & 0xFF
+        for _ in range(length - lengths[i]):
+            address = addresses[slot // chunk_records - first_chunk] + slot % chunk_records * record_bytes
+            slot -= _uint32_at(address + _BACK_AT)
+        rows[i] = slot << LENGTH_BITS | min(length, lengths[i])
 
 
 @njit(cache=True, nogil=True)

@@ -19,7 +19,7 @@ import psutil
 SMALLEST_STORE_BYTES = 80 << 20  # Ray refuses less
 EXIT_WAIT_S = 5.0
 
-_ENVIRONMENT = {
+LOCAL_ENVIRONMENT = {
     # Despite its name, this keeps Ray on loopback on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Under `uv run`, Ray would upload the working directory and run uv again for every worker.
@@ -40,19 +40,56 @@ ctypes.CDLL(None).prctl(1, signal.SIGKILL, 0, 0, 0)
 os.execvp(sys.argv[1], sys.argv[1:])
 """
 
+_for_runs = ExitStack()
+_runs: list[None] = []  # one for each that uses it
+
 
 def ray_is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 @contextmanager
-def local_ray(cpus: int, store_bytes: int, gpus: int = 0) -> Iterator[None]:
-    """Start Ray for the length of the block. If the program has connected to Ray already, use that."""
-    if ray_is_running():
+def local_ray(cpus: int, store_bytes: int, gpus: int = 0, for_runs: bool = False) -> Iterator[None]:
+    """Start Ray for the length of the block. If the program has connected to Ray already, use that.
+
+    An instance that is `for_runs` serves every run that the program starts meanwhile, and ends with the last.
+    """
+    if ray_is_running() and not is_started_for_runs():
         yield
-        return
+    elif not (for_runs or _runs):
+        with _started(cpus, store_bytes, gpus):
+            yield
+    else:
+        if not _runs:
+            _for_runs.enter_context(_started(cpus, store_bytes, gpus))
+        _runs.append(None)
+        try:
+            yield
+        finally:
+            _runs.pop()
+            if not _runs:
+                _for_runs.close()
+
+
+def is_started_for_runs() -> bool:
+    return bool(_runs)
+
+
+@contextmanager
+def keeping_sigterm() -> Iterator[None]:
+    """`ray.init` installs a handler of its own, which exits before a checkpoint can be written."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _started(cpus: int, store_bytes: int, gpus: int) -> Iterator[None]:
     started: list[psutil.Process] = []
-    with mock.patch.dict(os.environ, _ENVIRONMENT):
+    with mock.patch.dict(os.environ, LOCAL_ENVIRONMENT):
         import ray
 
     try:
@@ -91,7 +128,7 @@ def _guarded(started: list[psutil.Process]) -> Iterator[None]:
         return process
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT))
+        stack.enter_context(mock.patch.dict(os.environ, LOCAL_ENVIRONMENT))
         for owner, name, value in (
             # The dashboard starts even when it is not wanted, and asks the cloud metadata addresses where it is.
             (node.Node, "start_api_server", lambda *_, **__: None),
@@ -103,8 +140,7 @@ def _guarded(started: list[psutil.Process]) -> Iterator[None]:
             (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.enter_context(keeping_sigterm())
         yield
 
 

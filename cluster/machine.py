@@ -4,10 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
 import psutil
+
+from headrace.configs.schema import Settings
 
 SHARED_MEMORY = Path("/dev/shm")
 CGROUP = Path("/sys/fs/cgroup")
@@ -42,6 +45,20 @@ def available_shared_memory() -> int | None:
     return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None
 
 
+def keep_to_cpus(threads: int) -> None:
+    """For a process that acts, before it loads JAX: no GPU, and thread pools no larger than its share."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    for pool in ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ[pool] = str(threads)
+
+
+def limit_gpu_memory(settings: Settings) -> None:
+    """Before JAX starts: a learner with a part of a GPU takes only that part of its memory."""
+    if settings.num_gpus and settings.num_gpus < 1:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.8 * settings.num_gpus:.3f}")
+
+
+@cache
 def usable_gpus() -> int:
     """GPUs that JAX can use. Asked in a process of its own, so that this one takes no GPU memory."""
     if not entry_points(group="jax_plugins"):

@@ -1,15 +1,20 @@
 """When a failed runner is replaced, and when a run that stands still is given up."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.configs.schema import Settings
-from headrace.errors import RunError
+from headrace.errors import RoleLost, RunError
 from headrace.messages import Status
 
 STALL_NOTICE_S = 30.0
 
 log = logging.getLogger("headrace")
+
+
+class GaveUp(RunError):
+    """A runner is not replaced."""
 
 
 @dataclass
@@ -25,11 +30,11 @@ class RestartRecord:
         settings = self.settings
         self.fruitless = 0 if delivered else self.fruitless + 1
         if not settings.restart_failed_env_runners:
-            raise RunError(f"{cause}\nThe runner is not replaced, since restart_failed_env_runners is false.")
+            raise GaveUp(f"{cause}\nThe runner is not replaced, since restart_failed_env_runners is false.")
         if self.restarts >= settings.max_num_env_runner_restarts:
-            raise RunError(f"{cause}\nThe runner has had its {self.restarts} restarts (max_num_env_runner_restarts).")
+            raise GaveUp(f"{cause}\nThe runner has had its {self.restarts} restarts (max_num_env_runner_restarts).")
         if self.fruitless > settings.num_consecutive_env_runner_failures_tolerance:
-            raise RunError(
+            raise GaveUp(
                 f"{cause}\nThe runner has failed {self.fruitless} times in a row without making a step "
                 "(num_consecutive_env_runner_failures_tolerance)."
             )
@@ -44,20 +49,24 @@ class StallWatch:
         self._since = 0.0
         self._told = False
 
-    def check(self, status: Status, now: float, excused: bool = False) -> None:
+    def forgive(self) -> None:
+        """The run has been at rest on purpose."""
+        self._progress = None
+
+    def check(self, status: Status, now: float, excused: bool = False, unplaced: Sequence[str] = ()) -> None:
         progress = status.env_steps, status.updates
         if excused or progress != self._progress:
             self._progress, self._since, self._told = progress, now, False
             return
         still = now - self._since
         if still > self._timeout_s:
-            raise RunError(f"no step or update for {still:.0f} s (stall_timeout_s): {who_waits(status)}.")
+            raise RoleLost(f"no step or update for {still:.0f} s (stall_timeout_s): {who_waits(status, unplaced)}.")
         if still > STALL_NOTICE_S and not self._told:
             self._told = True
-            log.warning(f"No step or update for {still:.0f} s: {who_waits(status)}.")
+            log.warning(f"No step or update for {still:.0f} s: {who_waits(status, unplaced)}.")
 
 
-def who_waits(status: Status) -> str:
+def who_waits(status: Status, unplaced: Sequence[str] = ()) -> str:
     if status.updates_in_flight:
         return f"the runners wait for the learner, which has not finished {status.updates_in_flight} updates it drew"
     if status.collecting_for_s:
@@ -65,4 +74,6 @@ def who_waits(status: Status) -> str:
         return f"the learner waits for steps from {', '.join(runners)}"
     if status.updates_owed:
         return f"the runners wait for the learner, which has not drawn the {status.updates_owed} updates that are due"
+    if unplaced:
+        return f"the learner waits for steps, and {', '.join(unplaced)} for a node with room"
     return "the learner waits for steps, and no runner is collecting"

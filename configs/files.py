@@ -45,7 +45,7 @@ def shipped_configs() -> dict[str, Path]:
 def read_document(path: Path) -> Document:
     suffix = path.suffix.lower()
     if suffix not in (".yaml", ".yml", ".json"):
-        raise InputError(f"{path}: a config file must be YAML or JSON, with a name ending in .yaml, .yml or .json.")
+        raise InputError(f"{path}: a config file must have a name ending in .yaml, .yml, .json or .py.")
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)

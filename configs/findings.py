@@ -1,11 +1,9 @@
 """What is wrong or notable in a config, gathered so that all of it is reported at once."""
 
-import difflib
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from headrace.configs.files import KeyPath
-from headrace.errors import InputError
+from headrace.errors import InputError, suggestion
 
 
 class Origin(NamedTuple):
@@ -16,16 +14,23 @@ class Origin(NamedTuple):
         return f"{self.where}: {self.key}: {message}"
 
 
+Origins = dict[KeyPath, Origin]
+
+
 class Findings:
     def __init__(self) -> None:
         self.problems: list[str] = []
         self.notices: list[str] = []
+        self.renamings: list[str] = []
 
     def problem(self, origin: Origin, message: str) -> None:
         self.problems.append(origin.says(message))
 
     def notice(self, origin: Origin, message: str) -> None:
         self.notices.append(origin.says(message))
+
+    def renamed(self, origin: Origin, message: str) -> None:
+        self.renamings.append(origin.says(message))
 
     def raise_problems(self) -> None:
         if self.problems:
@@ -36,8 +41,16 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def suggestion(wrong: Any, choices: Iterable[str]) -> str:
-    """' Did you mean X?', or nothing if no choice is close."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(str(wrong).lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+def origin_of(path: KeyPath, origins: Origins) -> Origin:
+    known = next((path[:length] for length in range(len(path), 0, -1) if path[:length] in origins), None)
+    return origins[known] if known else Origin("config", dotted(path))
+
+
+def complaint(error: Any) -> str:
+    """One of pydantic's errors as a sentence that says what the value must be."""
+    value = error["input"]
+    rule = error["msg"].removeprefix("Value error, ").replace("Input should be", "must be").split(", unable")[0]
+    if error["type"] == "model_type":
+        rule = "must be a mapping of keys"
+    choices = error["ctx"]["expected"].split("'")[1::2] if error["type"] == "literal_error" else ()
+    return f"{rule}, not {value!r}.{suggestion(value, choices)}"

@@ -1,13 +1,19 @@
 """The result keys that a run can stop on, and RLlib's older names for them."""
 
+import re
+
 STEPS = "num_env_steps_sampled_lifetime"
 RETURN = "env_runners/episode_return_mean"
+UPDATES = "learners/num_updates_lifetime"
+EVALUATION_RETURN = f"evaluation/{RETURN}"
 TIME = "time_total_s"
 ITERATION = "training_iteration"
+CLOCK = "timestamp"
 
 METRICS = (
     ITERATION,
     TIME,
+    CLOCK,
     STEPS,
     "num_env_steps_per_s",
     RETURN,
@@ -29,23 +35,47 @@ METRICS = (
     "replay/num_incomplete_rows_dropped",
     "replay/num_late_priorities_dropped",
     "fault_tolerance/num_remote_worker_restarts",
+    "fault_tolerance/num_healthy_workers",
+    "fault_tolerance/num_restores",
+)
+EVALUATION_METRICS = (
+    "evaluation/env_runners/episode_return_mean",
+    "evaluation/env_runners/episode_return_min",
+    "evaluation/env_runners/episode_return_max",
+    "evaluation/env_runners/episode_len_mean",
+    "evaluation/env_runners/num_episodes",
+    "evaluation/num_updates_lifetime",
 )
 
 OLDER_NAMES = {
     "episode_reward_mean": RETURN,
+    "episode_reward_min": "env_runners/episode_return_min",
+    "episode_reward_max": "env_runners/episode_return_max",
     "episode_return_mean": RETURN,
-    "sampler_results/episode_reward_mean": RETURN,
-    "env_runners/episode_reward_mean": RETURN,
     "episode_len_mean": "env_runners/episode_len_mean",
-    "sampler_results/episode_len_mean": "env_runners/episode_len_mean",
     "timesteps_total": STEPS,
     "agent_timesteps_total": STEPS,
     "num_env_steps_sampled": STEPS,
     "info/num_steps_sampled": STEPS,
-    "env_runners/num_env_steps_sampled_lifetime": STEPS,
+    "info/num_env_steps_sampled": STEPS,
+    "num_agent_steps_sampled": STEPS,
+    "info/num_env_steps_trained": "learners/num_env_steps_trained_lifetime",
+    "learners/__all_modules__/num_env_steps_trained_lifetime": "learners/num_env_steps_trained_lifetime",
+    "num_episodes_lifetime": "env_runners/num_episodes_lifetime",
+    "num_healthy_workers": "fault_tolerance/num_healthy_workers",
     "info/num_steps_trained": "learners/num_env_steps_trained_lifetime",
     "num_env_steps_trained": "learners/num_env_steps_trained_lifetime",
     "num_env_steps_trained_lifetime": "learners/num_env_steps_trained_lifetime",
     "episodes_total": "env_runners/num_episodes_lifetime",
     "num_remote_worker_restarts": "fault_tolerance/num_remote_worker_restarts",
 }
+
+
+def newest_name(written: str) -> str:
+    name = written.replace(".", "/")
+    if name in METRICS + EVALUATION_METRICS:
+        return name
+    if name.startswith("evaluation/"):
+        return "evaluation/" + newest_name(name.removeprefix("evaluation/"))
+    short = re.sub("^(sampler_results|env_runner_results|env_runners)/", "", name)
+    return next((each for each in (OLDER_NAMES.get(short), short, f"env_runners/{short}") if each in METRICS), name)

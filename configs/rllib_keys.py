@@ -1,13 +1,27 @@
-"""RLlib's keys that are not in the schema under their own name: renamed, without effect, or refused."""
+"""RLlib's keys that are not in the schema under their own name: renamed, without effect, or refused.
+
+Keys of `q_model_config` and `policy_model_config` are looked up as if under `model`, and those of
+`evaluation_config` as if at the top. `WITHOUT_EFFECT`, `UNUSED_BY` and `UNSUPPORTED` hold glob patterns.
+"""
 
 from typing import Any
+
+UNSET = -1  # what RLlib writes into params.json for a retired key
 
 ALIASES = {
     "num_workers": "num_env_runners",
     "num_rollout_workers": "num_env_runners",
     "num_envs_per_worker": "num_envs_per_env_runner",
+    "num_cpus_per_worker": "num_cpus_per_env_runner",
+    "num_gpus_per_worker": "num_gpus_per_env_runner",
+    "custom_resources_per_worker": "custom_resources_per_env_runner",
+    "num_cpus_for_driver": "num_cpus_for_main_process",
+    "num_cpus_for_local_worker": "num_cpus_for_main_process",
+    "num_learner_workers": "num_learners",
+    "num_gpus_per_learner_worker": "num_gpus_per_learner",
+    "num_cpus_per_learner_worker": "num_cpus_per_learner",
+    "_train_batch_size_per_learner": "train_batch_size_per_learner",
     "sample_batch_size": "rollout_fragment_length",
-    "train_batch_size_per_learner": "train_batch_size",
     "learning_starts": "num_steps_sampled_before_learning_starts",
     "replay_buffer_config.learning_starts": "num_steps_sampled_before_learning_starts",
     "buffer_size": "replay_buffer_config.capacity",
@@ -16,19 +30,39 @@ ALIASES = {
     "prioritized_replay_eps": "replay_buffer_config.prioritized_replay_eps",
     "replay_buffer_config.prioritized_replay_alpha": "replay_buffer_config.alpha",
     "replay_buffer_config.prioritized_replay_beta": "replay_buffer_config.beta",
+    "replay_buffer_config.final_prioritized_replay_beta": "final_prioritized_replay_beta",
+    "replay_buffer_config.prioritized_replay_beta_annealing_timesteps": "prioritized_replay_beta_annealing_timesteps",
     "worker_side_prioritization": "replay_buffer_config.worker_side_prioritization",
     "grad_norm_clipping": "grad_clip",
-    "num_gpus_per_learner": "num_gpus",
     "Q_model": "q_model_config",
     "policy_model": "policy_model_config",
+    "_model_config": "model_config",
+    "model_config_dict": "model_config",
+    "model.custom_options": "model.custom_model_config",
+    "model.head_fcnet_hiddens": "model.post_fcnet_hiddens",
+    "model.head_fcnet_activation": "model.post_fcnet_activation",
+    "optimization_config": "optimization",
     "optimization.actor_learning_rate": "actor_lr",
     "optimization.critic_learning_rate": "critic_lr",
     "optimization.entropy_learning_rate": "alpha_lr",
+    "exploration_final_eps": "exploration_config.final_epsilon",
+    "exploration_initial_eps": "exploration_config.initial_epsilon",
+    "softmax_temp": "exploration_config.temperature",
+    "pure_exploration_steps": "exploration_config.random_timesteps",
+    "exploration_ou_noise_scale": "exploration_config.ou_base_scale",
+    "exploration_ou_theta": "exploration_config.ou_theta",
+    "exploration_ou_sigma": "exploration_config.ou_sigma",
+    "exploration_gaussian_sigma": "exploration_config.stddev",
+    "exploration_final_scale": "exploration_config.final_scale",
     "timesteps_per_iteration": "min_sample_timesteps_per_iteration",
     "min_sample_timesteps_per_reporting": "min_sample_timesteps_per_iteration",
+    "min_train_timesteps_per_reporting": "min_train_timesteps_per_iteration",
     "min_iter_time_s": "min_time_s_per_iteration",
     "min_time_s_per_reporting": "min_time_s_per_iteration",
     "metrics_smoothing_episodes": "metrics_num_episodes_for_smoothing",
+    "evaluation_num_episodes": "evaluation_duration",
+    "evaluation_num_workers": "evaluation_num_env_runners",
+    "ignore_worker_failures": "ignore_env_runner_failures",
     "recreate_failed_workers": "restart_failed_env_runners",
     "recreate_failed_env_runners": "restart_failed_env_runners",
     "max_num_worker_restarts": "max_num_env_runner_restarts",
@@ -38,54 +72,111 @@ ALIASES = {
     "worker_restore_timeout_s": "env_runner_restore_timeout_s",
 }
 
-# Glob patterns. They configure parts of RLlib that Headrace does not have, and get a notice.
-WITHOUT_EFFECT = (
-    "framework",
-    "framework_str",
-    "use_pytorch",
-    "eager",
-    "eager_tracing",
-    "*tf_session_args",
-    "torch_compile_*",
-    "simple_optimizer",
-    "log_level",
-    "log_sys_usage",
-    "compress_observations",
-    "disable_env_checking",
-    "max_requests_in_flight_*",
-    "timeout_s_*",
-    "sample_timeout_s",
-    "enable_rl_module_and_learner",
-    "enable_env_runner_and_connector_v2",
-    "replay_buffer_config.no_local_replay_buffer",
-    "replay_buffer_config._enable_replay_buffer_api",
-    "replay_buffer_config.replay_buffer_shards_colocated_with_driver",
-)
-
-# Features that Headrace lacks, each with the values that leave it switched off.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "batch_mode": ("truncate_episodes",),
-    "callbacks": (None,),
-    "clip_rewards": (None, False),
-    "evaluation_config": (None,),
-    "evaluation_duration": (),
-    "evaluation_interval": (None, 0),
-    "evaluation_num_env_runners": (0,),
-    "grad_clip_by": ("global_norm",),
-    "horizon": (None,),
-    "input": ("sampler",),
-    "model.conv_filters": (None,),
-    "model.custom_model": (None,),
-    "model.use_attention": (False,),
-    "model.use_lstm": (False,),
-    "multiagent": (None,),
-    "noisy": (False,),
-    "normalize_actions": (True,),
-    "num_atoms": (1,),
-    "num_learners": (0, 1),
-    "observation_filter": ("NoFilter",),
-    "optimizer.num_replay_buffer_shards": (1,),
+# By reason. They get a notice.
+WITHOUT_EFFECT: dict[str, str] = {
+    "Headrace runs on JAX": """
+        framework framework_str use_pytorch eager eager_* *tf_session_args torch_* _torch_* _tf_* enable_tf1_*
+        simple_optimizer export_native_model_files""",
+    "time limits always bootstrap": "soft_horizon no_done_at_end",
+    "actions are always within their bounds": "clip_actions",
+    "replay stores each frame once, uncompressed": "compress_observations",
+    "evaluation through Ray never holds up training": """
+        evaluation_parallel_to_training enable_async_evaluation always_attach_evaluation_results""",
+    "a failed env restarts its whole runner": "restart_failed_sub_environments",
+    "gym_env_vectorize_mode: ASYNC gives each env a process": "remote_worker_envs remote_env_batch_wait_ms",
+    "the replay is in the checkpoint": "output output_*",
+    "RLlib does not use it for these algorithms either": """
+        model.grayscale model.zero_mean model.vf_share_layers model.free_log_std model.no_final_linear
+        model.log_std_clip_param model.state_shape replay_buffer_config.prioritized_replay num_epochs minibatch_size
+        shuffle_batch_per_epoch num_sgd_iter categorical_distribution_temperature optimizer.debug optimizer_class""",
+    "it tunes a feature that is off": """
+        model.max_seq_len model.lstm_* model.attention_* model._time_major model.fusionnet_* input_?* offline_*
+        *_offline_eval_* *_per_eval_runner dataset_num_iters_* prelearner_* materialize_* map_batches_kwargs
+        iter_batches_kwargs actions_in_input_normalized postprocess_inputs shuffle_buffer_size ignore_final_observation
+        off_policy_estimation_methods ope_* policy_map_* policy_mapping_fn policies_to_train policy_states_*
+        count_steps_by replay_mode replay_buffer_config.replay_mode replay_buffer_config.replay_zero_init_states
+        replay_buffer_config.zero_init_states evaluation_auto_duration_*""",
+    "it sets up a part of RLlib that Headrace does not have": """
+        log_level log_sys_usage log_gradients logger_* monitor record_env render_env disable_env_checking
+        max_requests_in_flight_* timeout_s_* sample_timeout_s collect_metrics_timeout metrics_episode_collection_*
+        enable_rl_module_and_learner enable_env_runner_and_connector_v2 enable_connectors _enable_* _disable_* _use_*
+        _validate_config _is_* is_atari _prior_* _dont_auto_* _per_module_overrides _deterministic_loss model._*
+        model.always_check_shapes model.encoder_latent_dim placement_strategy memory* object_store_memory*
+        synchronize_filters sync_filters_* *_worker_filter_stats sample_async sample_collector sampler_perf_*
+        _use_trajectory_view_api create_env_on_* create_local_env_runner validate_*_after_construction
+        extra_python_environs_* in_evaluation keep_per_episode_custom_metrics checkpoint_trainable_policies_only
+        auto_wrap_old_gym_envs episodes_to_numpy episode_lookback_horizon add_default_connectors_* local_gpu_idx
+        *_env_runner_states *env_runner_state_server* num_aggregator_* never_skip_update stats_cls_lookup
+        evaluation_force_reset_* evaluation_unhealthy_* evaluation_error_after_* observation_space action_space
+        replay_batch_size replay_buffer_config.replay_batch_size replay_buffer_config.no_local_replay_buffer
+        replay_buffer_config._enable_replay_buffer_api replay_buffer_config.replay_buffer_shards_colocated_with_driver
+        replay_buffer_config.metrics_* replay_buffer_shards_colocated_with_driver learner_queue_* optimizer.learner_*
+        algo_class num_cpus_per_learner""",
 }
 
-# The parts of `exploration_config` that the `epsilon` schedule replaces.
-EPSILON_PARTS = ("initial_epsilon", "final_epsilon", "epsilon_timesteps", "warmup_timesteps")
+_ACTOR_CRITIC = "lr lr_schedule adam_epsilon model.fcnet_* model.post_fcnet_*"
+# Keys that RLlib accepts for an algorithm and never reads. They get a notice.
+UNUSED_BY = {
+    "SAC": f"{_ACTOR_CRITIC} use_state_preprocessor",
+    "DDPG": _ACTOR_CRITIC,
+    "TD3": _ACTOR_CRITIC,
+    "APEX_DDPG": _ACTOR_CRITIC,
+}
+
+_OFF: tuple[Any, ...] = (None, {}, [], False, "")
+# Features that Headrace lacks: the remedy, and the values that leave each switched off.
+UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "multiagent.policies multiagent.policy_graphs policies algorithm_config_overrides_per_module": (
+        "Headrace trains a single agent, not multi-agent envs.",
+        _OFF,
+    ),
+    "input input_": ("Headrace learns from its own runners, not from offline data.", ("sampler", None)),
+    "model.use_lstm model.use_attention": ("Recurrent policies are not supported; frame_stack gives memory.", _OFF),
+    "replay_buffer_config.storage_unit": ("Replay holds single transitions.", ("timesteps", None)),
+    "replay_sequence_length *.replay_sequence_length *.replay_burn_in burn_in_len": (
+        "Replay holds single transitions.",
+        (None, 0, 1),
+    ),
+    "parameter_noise": ("ParameterNoise is not supported; noisy: true explores through the weights.", _OFF),
+    "use_state_preprocessor": ("Images get convolutions without it; model.custom_model takes your own.", _OFF),
+    "model.custom_preprocessor observation_fn env_task_fn _env_to_module_connector _module_to_env_connector": (
+        "Put that code in a wrapper, under env_wrappers.",
+        _OFF,
+    ),
+    "model.*_initializer model.*_initializer_* model.*_use_layernorm model.custom_action_dist _rl_module_spec": (
+        "Use model.custom_model for a network of your own.",
+        _OFF,
+    ),
+    "num_gpus_per_env_runner": ("Runners act on the CPU.", (0, None)),
+    """callbacks callbacks_* before_learn_on_batch custom_*eval*_function *_class *_cls _learner_connector
+    learner_config_dict fake_sampler custom_resources_for_main_process custom_resources_per_learner""": (
+        "Remove the key.",
+        _OFF,
+    ),
+}
+
+# Around an experiment's `config`.
+EXPERIMENT_ALIASES = {
+    "checkpoint_freq": "checkpoint_config.checkpoint_frequency",
+    "keep_checkpoints_num": "checkpoint_config.num_to_keep",
+    "checkpoint_score_attr": "checkpoint_config.checkpoint_score_attribute",
+    "checkpoint_at_end": "checkpoint_config.checkpoint_at_end",
+    "failure_config.max_failures": "max_failures",
+    "local_dir": "storage_path",
+}
+EXPERIMENT_WITHOUT_EFFECT = (
+    "frameworks",
+    "log_to_file",
+    "loggers",
+    "pass_criteria",
+    "sync_config",
+    "sync_to_driver",
+    "trial_dirname_creator",
+    "trial_name_creator",
+    "verbose",
+)
+EXPERIMENT_UNSUPPORTED = {
+    "export_formats": "Remove the key.",
+    "resources_per_trial": "A trial's resources follow from num_env_runners and num_gpus.",
+    "upload_dir": "Give the URI as storage_path.",
+}

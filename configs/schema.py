@@ -1,180 +1,154 @@
-"""Every config key with its type, range and default. Names and defaults are RLlib's."""
+"""The config keys that all algorithms share. Names and defaults are RLlib's.
+
+The string under each key is its entry in the config reference.
+"""
 
 import math
 from fractions import Fraction
-from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, WrapValidator
+from pydantic import BeforeValidator, Field
 
-
-def _not_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _ascending(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    if any(later[0] <= earlier[0] for earlier, later in pairwise(points)):
-        raise ValueError("must have steps that increase")
-    return points
-
-
-def _described(expected: str) -> WrapValidator:
-    """One plain message for a key that takes several types, in place of one message for each."""
-
-    def validate(value: Any, handler: Any) -> Any:
-        try:
-            return handler(value)
-        except ValueError:
-            raise ValueError(f"must be {expected}") from None
-
-    return WrapValidator(validate)
-
-
-_Number = BeforeValidator(_not_bool)
-Count = Annotated[int, Field(ge=0), _Number]
-PositiveCount = Annotated[int, Field(ge=1), _Number]
-Real = Annotated[float, Field(allow_inf_nan=False), _Number]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
-Share = Annotated[float, Field(ge=0, le=1), _Number]
-Tau = Annotated[float, Field(gt=0, le=1), _Number]
-NStep = Annotated[int, Field(ge=1, le=255), _Number]
-Schedule = list[tuple[int, float]]
-_SCHEDULE = "a list of [env step, value] pairs whose steps increase"
-Rate = Annotated[
-    NonNegative | Annotated[list[tuple[Count, NonNegative]], Field(min_length=1), AfterValidator(_ascending)],
-    _described(f"a number of at least 0, or {_SCHEDULE}"),
-]
-Epsilon = Annotated[
-    Share | Annotated[list[tuple[Count, Share]], Field(min_length=1), AfterValidator(_ascending)],
-    _described(f"a number from 0 to 1, or {_SCHEDULE}"),
-]
-FragmentLength = Annotated[PositiveCount | Literal["auto"], _described("a whole number of at least 1, or auto")]
-Activation = Literal["relu", "tanh", "elu", "swish", "silu", "linear"]
-THRESHOLD: TypeAdapter[float] = TypeAdapter(Real)
-
-UNIFORM_BUFFERS = ("EpisodeReplayBuffer", "ReplayBuffer", "MultiAgentReplayBuffer", "MultiAgentEpisodeReplayBuffer")
-PRIORITIZED_BUFFERS = (
-    "PrioritizedEpisodeReplayBuffer",
-    "PrioritizedReplayBuffer",
-    "MultiAgentPrioritizedReplayBuffer",
-    "MultiAgentPrioritizedEpisodeReplayBuffer",
+from headrace.configs.sections import AtariSettings, EvaluationSettings, OptimizerSettings, ReplaySettings, Section
+from headrace.configs.values import (
+    Count,
+    FragmentLength,
+    Gpus,
+    NonNegative,
+    NStepOrRange,
+    Positive,
+    PositiveCount,
+    RewardClip,
+    Share,
+    Tau,
+    Wrapper,
 )
-BufferType = Annotated[
-    Literal[(*UNIFORM_BUFFERS, *PRIORITIZED_BUFFERS)],  # type: ignore[valid-type]
-    BeforeValidator(lambda name: name.rpartition(".")[2] if isinstance(name, str) else name),
+
+VectorizeMode = Annotated[
+    Literal["SYNC", "ASYNC", "VECTOR_ENTRY_POINT"],
+    BeforeValidator(lambda mode: str(getattr(mode, "value", mode)).upper()),
 ]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
-
-
-class ModelSettings(Section):
-    fcnet_hiddens: list[PositiveCount] = [256, 256]
-    fcnet_activation: Activation = "tanh"
-
-
-class SACModelSettings(ModelSettings):
-    fcnet_activation: Activation = "relu"
-
-
-class ReplaySettings(Section):
-    type: BufferType = "PrioritizedEpisodeReplayBuffer"
-    capacity: PositiveCount = 50_000
-    alpha: Annotated[float, Field(ge=0, le=4), _Number] = 0.6
-    beta: Share = 0.4
-    prioritized_replay_eps: Positive = 1e-6
-    worker_side_prioritization: bool = False
-
-    @property
-    def prioritized(self) -> bool:
-        return self.type in PRIORITIZED_BUFFERS and self.alpha > 0
-
-
-class ApexReplaySettings(ReplaySettings):
-    capacity: PositiveCount = 2_000_000
-    worker_side_prioritization: bool = True
-
-
-class SACReplaySettings(ReplaySettings):
-    capacity: PositiveCount = 1_000_000
-
-
-class EpsilonExploration(Section):
-    type: Literal["EpsilonGreedy", "PerWorkerEpsilonGreedy"] = "EpsilonGreedy"
-
-
-class ApexExploration(EpsilonExploration):
-    type: Literal["EpsilonGreedy", "PerWorkerEpsilonGreedy"] = "PerWorkerEpsilonGreedy"
-
-
-class SamplingExploration(Section):
-    type: Literal["StochasticSampling"] = "StochasticSampling"
-    random_timesteps: Count = 0
-
-
-class OptimizerSettings(Section):
-    max_weight_sync_delay: PositiveCount | None = None
-
-
-class ApexOptimizerSettings(OptimizerSettings):
-    max_weight_sync_delay: PositiveCount | None = 400
-
-
-class CheckpointSettings(Section):
-    checkpoint_frequency: Count = 0
-    num_to_keep: PositiveCount | None = None
+Filter = Annotated[
+    Literal["NoFilter", "MeanStdFilter"],
+    BeforeValidator(lambda name: "NoFilter" if name is None else str(name).removeprefix("Concurrent")),
+]
 
 
 class Settings(Section):
-    """The keys that all algorithms share."""
-
     run: ClassVar[str]
-    discrete_actions: ClassVar[bool]
+    action_kinds: ClassVar[tuple[str, ...]]  # of "discrete" and "continuous"
     ape_x: ClassVar[bool] = False
 
     seed: Count | None = None
+    """Seeds envs, exploration, networks and replay. Unset: a random one, which the run prints."""
     env_config: dict[Any, Any] = {}
-    gym_env_vectorize_mode: Annotated[
-        Literal["SYNC", "ASYNC", "VECTOR_ENTRY_POINT"],
-        BeforeValidator(lambda mode: mode.upper() if isinstance(mode, str) else mode),
-    ] = "SYNC"
+    """Keyword arguments of `gymnasium.make`, or the one argument of your env's class or factory."""
+    env_wrappers: list[Wrapper] = []
+    """Wrappers, innermost first: `module:Name`, or `{module:Name: {argument: value}}`."""
+    horizon: PositiveCount | None = None
+    """A time limit in steps, in place of the env's own."""
+    gym_env_vectorize_mode: VectorizeMode = "SYNC"
+    """`SYNC`: a runner's envs in a loop. `ASYNC`: each in a process. `VECTOR_ENTRY_POINT`: the env's native vector."""
+    preprocessor_pref: str | None = "deepmind"
+    """Any other value turns the Atari preprocessing off."""
     frame_stack: PositiveCount = 1
+    """Observations stacked on a new leading axis. Atari's default is 4."""
+    observation_filter: Filter = "NoFilter"
+    """`MeanStdFilter` normalises observations by their running mean and standard deviation."""
+    clip_rewards: RewardClip = None
+    """For learning only. `true`: the sign. A number c: into [-c, c]. Unset: `true` for Atari."""
+    action_mask_key: str | None = "action_mask"
+    """The entry of a Dict observation that says which actions are legal."""
     explore: bool = True
+    """`false`: runners act greedily."""
+    model: AtariSettings = AtariSettings()
 
     num_env_runners: Count = 0
+    """Ray actors that step envs. 0: everything in this process, without Ray, repeatable bit for bit."""
     num_envs_per_env_runner: PositiveCount = 1
-    num_gpus: Share | None = None
+    """Envs that a runner steps together, with one call of the policy."""
+    num_cpus_per_env_runner: NonNegative = 1
+    """What a runner reserves of Ray, and the size of its thread pools."""
+    custom_resources_per_env_runner: dict[str, Positive] = {}
+    """Other Ray resources that a runner reserves."""
+    num_cpus_for_main_process: NonNegative = 1
+    """What the learner reserves of Ray."""
+    num_gpus: Gpus | None = None
+    """The learner's. Unset: one if there is one. Above 1: each batch is split over them."""
+    fake_gpus: bool = Field(False, alias="_fake_gpus")
+    """Virtual CPU devices stand in for the GPUs."""
 
     rollout_fragment_length: FragmentLength = "auto"
+    """Without `training_intensity`, there is one update for this many steps of every env. `auto`: `n_step`."""
     train_batch_size: PositiveCount = 32
+    """Transitions in an update."""
     training_intensity: Positive | None = None
+    """The replay ratio: transitions trained per env step."""
     num_steps_sampled_before_learning_starts: Count = 1000
+    """Env steps before the first update."""
     max_policy_lag: PositiveCount = 256
+    """The most updates that may pass while a runner acts on one set of weights."""
     optimizer: OptimizerSettings = OptimizerSettings()
 
     gamma: Share = 0.99
-    n_step: NStep = 1
+    """The discount."""
+    n_step: NStepOrRange = 1
+    """Rewards summed in a target. With `[lowest, highest]`, each sampled row draws its own."""
     target_network_update_freq: Count = 500
+    """Env steps between target updates; in Ape-X, trained transitions. 0: after every update."""
     tau: Tau = 1.0
+    """The share of the online network that a target update takes."""
     grad_clip: Positive | None = None
+    """The limit of each optimiser's gradient."""
+    grad_clip_by: Literal["global_norm", "norm", "value"] = "global_norm"
+    """What is limited: the `global_norm`, each tensor's `norm`, or each `value`."""
     replay_buffer_config: ReplaySettings = ReplaySettings()
+    final_prioritized_replay_beta: Share | None = None
+    """If set, beta moves linearly to this."""
+    prioritized_replay_beta_annealing_timesteps: PositiveCount = 20_000
+    """The env steps that it takes."""
     store_buffer_in_checkpoints: bool = True
+    """Checkpoints hold the replay."""
 
     metrics_num_episodes_for_smoothing: PositiveCount = 100
+    """Episodes in the mean return."""
     min_sample_timesteps_per_iteration: Count = 1000
+    """An iteration, which is one row of results, lasts at least this many env steps,"""
+    min_train_timesteps_per_iteration: Count = 0
+    """this many trained transitions,"""
     min_time_s_per_iteration: NonNegative | None = None
+    """and this many seconds. With `num_env_runners: 0` the default is none."""
+
+    evaluation_interval: Count | None = None
+    """Iterations between evaluations."""
+    evaluation_duration: PositiveCount = 10
+    """The length of an evaluation,"""
+    evaluation_duration_unit: Literal["episodes", "timesteps"] = "episodes"
+    """in `episodes` or `timesteps`."""
+    evaluation_num_env_runners: Count = 0
+    """Ray actors that share an evaluation. 0 means one."""
+    evaluation_sample_timeout_s: Positive = 180.0
+    """An evaluation that takes longer is cut short, with a warning."""
+    evaluation_config: EvaluationSettings = EvaluationSettings()
 
     restart_failed_env_runners: bool = True
+    """Replace a runner that raises, dies or hangs."""
+    ignore_env_runner_failures: bool = False
+    """Go on without a runner that is not replaced, as long as one is left."""
     max_num_env_runner_restarts: Count = 1000
+    """For each runner."""
     delay_between_env_runner_restarts_s: NonNegative = 60.0
+    """Before a runner's second and later restarts. The first is at once."""
     num_consecutive_env_runner_failures_tolerance: Count = 100
+    """Failures in a row without a step made."""
     env_runner_health_probe_timeout_s: Positive = 60.0
+    """A runner that is silent for this long has hung."""
     env_runner_restore_timeout_s: Positive = 1800.0
+    """For a role to start."""
+    resource_timeout_s: NonNegative = 30.0
+    """How long a run waits for a cluster to have room. It then starts if half of its runners fit, and else fails."""
     stall_timeout_s: Positive = 600.0
+    """A run that makes no step and no update for this long fails, saying who waits for what."""
 
     @property
     def runners(self) -> int:
@@ -182,11 +156,35 @@ class Settings(Section):
         return max(1, self.num_env_runners)
 
     @property
+    def shards(self) -> int:
+        wanted = min(self.optimizer.num_replay_buffer_shards, self.runners)
+        return wanted if self.replay_buffer_config.capacity >= self.runners else 1
+
+    @property
+    def evaluators(self) -> int:
+        return max(1, self.evaluation_num_env_runners) if self.evaluation_interval else 0
+
+    @property
+    def custom_models(self) -> dict[str, str]:
+        """By key, the import paths of the user's networks."""
+        paths = {f"{name}.custom_model": getattr(section, "custom_model", None) for name, section in self}
+        return {key: path for key, path in paths.items() if path}
+
+    @property
+    def n_steps(self) -> tuple[int, int]:
+        """The lowest and the highest."""
+        return self.n_step if isinstance(self.n_step, tuple) else (self.n_step, self.n_step)
+
+    @property
     def updates_per_env_step(self) -> Fraction:
         if self.training_intensity is not None or self.ape_x:
             return Fraction(str(self.training_intensity or 1)) / self.train_batch_size
-        length = self.n_step if self.rollout_fragment_length == "auto" else self.rollout_fragment_length
+        length = self.n_steps[1] if self.rollout_fragment_length == "auto" else self.rollout_fragment_length
         return Fraction(1, length * self.num_envs_per_env_runner * self.runners)
+
+    @property
+    def replay_ratio(self) -> float:
+        return float(self.updates_per_env_step * self.train_batch_size)
 
     @property
     def updates_per_target_sync(self) -> int:
@@ -194,67 +192,7 @@ class Settings(Section):
         per_unit = Fraction(1, self.train_batch_size) if self.ape_x else self.updates_per_env_step
         return max(1, math.ceil(self.target_network_update_freq * per_unit))
 
-
-class DQNSettings(Settings):
-    run = "DQN"
-    discrete_actions = True
-
-    lr: Rate = 5e-4
-    adam_epsilon: Positive = 1e-8
-    grad_clip: Positive | None = 40.0
-    td_error_loss_fn: Literal["huber", "mse"] = "huber"
-    double_q: bool = True
-    dueling: bool = True
-    model: ModelSettings = ModelSettings()
-    hiddens: list[PositiveCount] = [256]
-    epsilon: Epsilon = [(0, 1.0), (10_000, 0.02)]
-    exploration_config: EpsilonExploration = EpsilonExploration()
-
     @property
-    def epsilon_ladder(self) -> bool:
-        """As in RLlib, a run without remote runners follows `epsilon` whatever the type."""
-        return self.exploration_config.type == "PerWorkerEpsilonGreedy" and self.num_env_runners > 0
-
-
-class ApexSettings(DQNSettings):
-    run = "APEX"
-    ape_x = True
-
-    num_env_runners: Count = 32
-    rollout_fragment_length: FragmentLength = 50
-    train_batch_size: PositiveCount = 512
-    training_intensity: Positive | None = 1.0
-    num_steps_sampled_before_learning_starts: Count = 50_000
-    optimizer: ApexOptimizerSettings = ApexOptimizerSettings()
-    n_step: NStep = 3
-    target_network_update_freq: Count = 500_000
-    replay_buffer_config: ApexReplaySettings = ApexReplaySettings()
-    exploration_config: ApexExploration = ApexExploration()
-    min_sample_timesteps_per_iteration: Count = 25_000
-    min_time_s_per_iteration: NonNegative | None = 30.0
-
-
-class SACSettings(Settings):
-    run = "SAC"
-    discrete_actions = False
-
-    train_batch_size: PositiveCount = 256
-    num_steps_sampled_before_learning_starts: Count = 1500
-    target_network_update_freq: Count = 0
-    tau: Tau = 0.005
-    replay_buffer_config: SACReplaySettings = SACReplaySettings()
-    min_sample_timesteps_per_iteration: Count = 100
-    min_time_s_per_iteration: NonNegative | None = 1.0
-
-    actor_lr: Rate = 3e-4
-    critic_lr: Rate = 3e-4
-    alpha_lr: Rate = 3e-4
-    initial_alpha: NonNegative = 1.0
-    target_entropy: Annotated[Real | Literal["auto"], _described("a number, or auto")] = "auto"
-    twin_q: bool = True
-    q_model_config: SACModelSettings = SACModelSettings()
-    policy_model_config: SACModelSettings = SACModelSettings()
-    exploration_config: SamplingExploration = SamplingExploration()
-
-
-ALGORITHMS: dict[str, type[Settings]] = {each.run: each for each in (DQNSettings, ApexSettings, SACSettings)}
+    def beta_schedule(self) -> list[tuple[int, float]]:
+        first, last = self.replay_buffer_config.beta, self.final_prioritized_replay_beta
+        return [(0, first), (self.prioritized_replay_beta_annealing_timesteps, first if last is None else last)]

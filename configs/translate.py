@@ -1,41 +1,38 @@
 """From `config` as it was written, in the file and then in `--set`, to validated settings."""
 
-from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
-from headrace.configs import rllib_keys
+from headrace.configs import legacy, rllib_keys
+from headrace.configs.algorithms import ALGORITHMS
+from headrace.configs.combinations import check_combinations
+from headrace.configs.entries import Entries, Layer, matches, path_of
 from headrace.configs.files import KeyPath
-from headrace.configs.findings import Findings, Origin, dotted, suggestion
-from headrace.configs.schema import ALGORITHMS, Count, DQNSettings, Epsilon, Settings, Share
+from headrace.configs.findings import Findings, Origin, Origins, complaint, dotted, origin_of
+from headrace.configs.schema import Settings
+from headrace.errors import suggestion
 
-
-class Layer(NamedTuple):
-    """Keys from one source. Later layers beat earlier ones."""
-
-    values: dict[Any, Any]
-    where: Callable[[KeyPath], str]
-
-
-Origins = dict[KeyPath, Origin]
+_MODELS = ("model", "model_config", "q_model_config", "policy_model_config")
+_USERS_OWN = ("env_config", "custom_model_config", "custom_resources_per_env_runner")
 
 
 def resolve_settings(kind: type[Settings], layers: list[Layer], findings: Findings) -> tuple[Settings | None, Origins]:
     """The settings, or None if there are problems, and where each key came from."""
-    values: dict[Any, Any] = {}
-    origins: Origins = {}
-    for layer in layers:
-        entries = _canonical_entries(layer, origins, findings)
-        if issubclass(kind, DQNSettings):
-            _fold_epsilon_parts(entries, values.get("epsilon"), origins, findings)
-        for path, value in entries.items():
-            _assign(values, path, value)
+    entries = Entries(findings)
+    for rank, layer in enumerate(layers):
+        entries.read(layer, rank, _new_name, partial(_set_aside, kind, findings))
+    legacy.rewrite(entries, kind)
+    values = entries.nested()
     if values.get("num_env_runners", kind.model_fields["num_env_runners"].default) == 0:
         # A run in one process must repeat exactly, so it ignores the clock unless asked.
         values.setdefault("min_time_s_per_iteration", None)
-    return validate(kind, values, origins, findings), origins
+    settings = validate(kind, values, entries.origins, findings)
+    if settings:
+        check_combinations(settings, entries.origins, findings)
+    return settings, entries.origins
 
 
 def validate(model: Any, values: dict[Any, Any], origins: Origins, findings: Findings) -> Any:
@@ -49,112 +46,92 @@ def validate(model: Any, values: dict[Any, Any], origins: Origins, findings: Fin
         return None
 
 
-def origin_of(path: KeyPath, origins: Origins) -> Origin:
-    known = next((path[:length] for length in range(len(path), 0, -1) if path[:length] in origins), None)
-    return origins[known] if known else Origin("config", dotted(path))
+@cache
+def keys_of(model: type[BaseModel]) -> list[KeyPath]:
+    """Every key and section of a schema."""
+
+    def walk(section: type[BaseModel], path: KeyPath) -> Iterator[KeyPath]:
+        for name, field in section.model_fields.items():
+            yield (*path, field.alias or name)
+            if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+                yield from walk(field.annotation, (*path, name))
+
+    return list(walk(model, ()))
 
 
-def complaint(error: Any) -> str:
-    """One of pydantic's errors as a sentence that says what the value must be."""
-    value = error["input"]
-    if isinstance(value, dict) and "grid_search" in value:
-        return "grid_search is not supported. Give one value, and vary it between runs with --set."
-    rule = error["msg"].removeprefix("Value error, ").replace("Input should be", "must be").split(", unable")[0]
-    if error["type"] == "model_type":
-        rule = "must be a mapping of keys"
-    choices = error["ctx"]["expected"].split("'")[1::2] if error["type"] == "literal_error" else ()
-    return f"{rule}, not {value!r}.{suggestion(value, choices)}"
+def _listed_as(path: KeyPath) -> str:
+    """The name under which `rllib_keys` has this key."""
+    if len(path) > 1 and path[0] in _MODELS:
+        return dotted(("model", *path[1:]))
+    return dotted(path[1:] if len(path) > 1 and path[0] == "evaluation_config" else path)
 
 
-def _canonical_entries(layer: Layer, origins: Origins, findings: Findings) -> dict[KeyPath, Any]:
-    entries: dict[KeyPath, Any] = {}
-
-    def visit(values: dict[Any, Any], written: KeyPath, path: KeyPath) -> None:
-        for key, value in values.items():
-            name = dotted((*path, key))
-            origin = Origin(layer.where((*written, key)), dotted((*written, key)))
-            target = tuple(rllib_keys.ALIASES[name].split(".")) if name in rllib_keys.ALIASES else (*path, key)
-            if path[:1] != ("env_config",) and _set_aside(name, value, origin, findings):
-                continue
-            if target in entries and entries[target] != value:
-                other = origins[target]
-                findings.problem(origin, f"disagrees with {other.key} ({other.where}), which means the same. Keep one.")
-            origins[target] = origin
-            if type(value) is dict and value:
-                visit(value, (*written, key), target)
-            else:
-                entries[target] = {} if value is None and name == "env_config" else value
-
-    visit(layer.values, (), ())
-    return entries
+def _new_name(path: KeyPath) -> KeyPath:
+    if path[0] in _MODELS and len(path) > 1:
+        return (path[0], *path_of(new)[1:]) if (new := rllib_keys.ALIASES.get(_listed_as(path))) else path
+    return path_of(rllib_keys.ALIASES[dotted(path)]) if dotted(path) in rllib_keys.ALIASES else path
 
 
-def _set_aside(name: str, value: Any, origin: Origin, findings: Findings) -> bool:
-    if any(fnmatchcase(name, pattern) for pattern in rllib_keys.WITHOUT_EFFECT):
-        findings.notice(origin, "has no effect in Headrace.")
-    elif name not in rllib_keys.UNSUPPORTED:
+def _set_aside(kind: type[Settings], findings: Findings, path: KeyPath, value: Any, origin: Origin) -> bool:
+    """Whether a key is dealt with here, by a notice or a refusal, and is not for the schema."""
+    if any(key in _USERS_OWN for key in path[:-1]):
         return False
-    elif value not in rllib_keys.UNSUPPORTED[name]:
-        findings.problem(origin, f"{value!r} is not supported by Headrace. Remove the key.")
-    return True
+    name, known = _listed_as(path), path in keys_of(kind)
+    retired = origin.key in rllib_keys.ALIASES or name in legacy.KEYS or not known
+    if retired and type(value) is int and value == rllib_keys.UNSET and _is_rllibs(name, origin):
+        findings.notice(origin, "is -1, which is how RLlib leaves a retired key unset.")
+        return True
+    if known:
+        # An empty section, as YAML reads one whose lines are all commented out.
+        return value is None and (path[-1] in _USERS_OWN or any(key[:-1] == path for key in keys_of(kind)))
+    if name == "multiagent" and not value:
+        return True
+    if matches(dotted(path), rllib_keys.UNUSED_BY.get(kind.run, "")):
+        findings.notice(origin, f"has no effect: as in RLlib, {kind.run} does not use it.")
+        return True
+    for reason, patterns in rllib_keys.WITHOUT_EFFECT.items():
+        if matches(name.removeprefix("multiagent."), patterns):
+            findings.notice(origin, f"has no effect: {reason}.")
+            return True
+    for patterns, (remedy, harmless) in rllib_keys.UNSUPPORTED.items():
+        if matches(name, patterns) or matches(name.removeprefix("multiagent."), patterns):
+            if not any(type(value) is type(each) and value == each for each in harmless) and not _is_default(value):
+                findings.problem(origin, f"{_brief(value)} is not supported. {remedy}")
+            return True
+    return False
 
 
-def _fold_epsilon_parts(entries: dict[KeyPath, Any], earlier: Any, origins: Origins, findings: Findings) -> None:
-    """Rewrite `exploration_config`'s keys as the `epsilon` schedule, starting from the one in force."""
-    parts: dict[str, Any] = {}
-    for name in rllib_keys.EPSILON_PARTS:
-        if (path := ("exploration_config", name)) in entries:
-            try:
-                parts[name] = TypeAdapter(Count if "timesteps" in name else Share).validate_python(entries.pop(path))
-            except ValidationError as errors:
-                findings.problem(origins[path], complaint(errors.errors()[0]))
-            if ("epsilon",) in entries:
-                findings.problem(origins[path], "and epsilon set the same schedule. Keep one.")
-    if not parts:
-        return
-    try:
-        base: Any = TypeAdapter(Epsilon).validate_python(earlier)
-    except ValidationError:
-        base = DQNSettings.model_fields["epsilon"].default
-    base = base if isinstance(base, list) else [(0, base)]
-    start = parts.get("warmup_timesteps", base[0][0])
-    end = start + max(1, parts.get("epsilon_timesteps", base[-1][0] - base[0][0]))
-    entries[("epsilon",)] = [
-        (start, parts.get("initial_epsilon", base[0][1])),
-        (end, parts.get("final_epsilon", base[-1][1])),
-    ]
-    origins[("epsilon",)] = origins[("exploration_config", next(iter(parts)))]
+def _is_rllibs(name: str, origin: Origin) -> bool:
+    listed = [*rllib_keys.UNSUPPORTED, *rllib_keys.WITHOUT_EFFECT.values(), *legacy.KEYS]
+    return origin.key in rllib_keys.ALIASES or any(matches(name, patterns) for patterns in listed)
 
 
-def _assign(values: dict[Any, Any], path: KeyPath, value: Any) -> None:
-    for key in path[:-1]:
-        if type(values.get(key)) is not dict:
-            values[key] = {}
-        values = values[key]
-    if type(value) is dict:  # empty, so it merges into nothing
-        value = values[path[-1]] if type(values.get(path[-1])) is dict else {}
-    values[path[-1]] = value
+def _is_default(value: Any) -> bool:
+    """params.json spells out RLlib's do-nothing callbacks and its single default policy."""
+    if isinstance(value, dict):
+        return not any(value.values()) or list(value) == ["default_policy"]
+    return value == 0 or any(name in str(value) for name in (".DefaultCallbacks'>", ".RLlibCallback'>"))
 
 
-def _keys(model: type[BaseModel], path: KeyPath = ()) -> Iterator[KeyPath]:
-    for name, field in model.model_fields.items():
-        yield (*path, name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _keys(field.annotation, (*path, name))
+def _brief(value: Any) -> str:
+    return repr(value) if len(repr(value)) <= 60 else f"{repr(value)[:57]}..."
 
 
 def _unknown_key(model: type[BaseModel], path: KeyPath) -> str:
-    known = list(_keys(model))
+    known = list(keys_of(model))
+    if path[0] == "evaluation_config" and len(path) > 1:
+        return "cannot be changed for evaluation. Only explore and env_config can."
     if elsewhere := [dotted(other) for other in known if other[-1] == path[-1]]:
         return f"is in the wrong place. Did you mean {' or '.join(elsewhere)}?"
     if issubclass(model, Settings):
-        if owners := [name for name, other in ALGORITHMS.items() if path in _keys(other)]:
+        if owners := [name for name, other in ALGORITHMS.items() if path in keys_of(other)]:
             similar = [
                 dotted(other) for other in known if other[-1].endswith(f"_{path[-1]}") or f"_{path[-1]}_" in other[-1]
             ]
             remedy = f"Did you mean {' or '.join(similar)}?" if similar else "Remove it."
-            return f"is a key of {' and '.join(owners)}, not of {model.run}. {remedy}"
-        known += [tuple(name.split(".")) for name in (*rllib_keys.ALIASES, "env")]
-        known += [("exploration_config", part) for part in rllib_keys.EPSILON_PARTS]
+            return f"is a key of {', '.join(owners)}, not of {model.run}. {remedy}"
+        if dotted(path) in legacy.KEYS:
+            return f"does not apply to {model.run}. Remove it."
+        known += [path_of(name) for name in (*rllib_keys.ALIASES, *legacy.KEYS, "env", "framework")]
     siblings = [other[-1] for other in known if other[:-1] == path[:-1]]
     return "is not a known key." + (suggestion(path[-1], siblings) or " `headrace check` lists every key.")

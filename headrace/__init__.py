@@ -1,29 +1,34 @@
 """Headrace: fast, exact, distributed off-policy reinforcement learning."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from headrace.errors import HeadraceError, InputError, RunError
+from headrace.imports import lazy_names
 
 if TYPE_CHECKING:
+    from headrace.learner.feed import Prefetcher
     from headrace.policy import Policy, load_policy
-    from headrace.run.driver import Result
     from headrace.run.launch import train
+    from headrace.run.results import Result
     from headrace.saved_replay import load_replay
 
-__all__ = ["HeadraceError", "InputError", "Policy", "Result", "RunError", "load_policy", "load_replay", "train"]
-
-# Imported on first use: every Ray worker imports this package, and few of them need JAX, Numba or Gymnasium.
-_HOMES = {
-    "Policy": "policy",
-    "Result": "run.driver",
-    "load_policy": "policy",
-    "load_replay": "saved_replay",
-    "train": "run.launch",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"headrace.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__all__ = [
+    "HeadraceError",
+    "InputError",
+    "Policy",
+    "Prefetcher",
+    "Result",
+    "RunError",
+    "load_policy",
+    "load_replay",
+    "train",
+]
+__getattr__ = lazy_names(
+    __name__,
+    Policy="policy",
+    Prefetcher="learner.feed",
+    Result="run.results",
+    load_policy="policy",
+    load_replay="saved_replay",
+    train="run.launch",
+)

@@ -9,8 +9,13 @@ import numpy as np
 import safetensors.numpy
 
 from headrace.errors import InputError
+from headrace.places import is_remote, write_durably
 
 Listing = dict[str, dict[str, int]]  # by relative name: bytes and crc32
+
+
+class Damaged(InputError):
+    """A file is missing, or not as it was written."""
 
 
 class CheckedFiles:
@@ -23,6 +28,20 @@ class CheckedFiles:
         write_durably(self.directory / name, view)
         self.listing[name] = {"bytes": len(view), "crc32": zlib.crc32(view)}
 
+    def link(self, name: str, other: "CheckedFiles", size: int) -> bool:
+        """Share the other folder's file of this name, if it has one of this size and the disk allows it."""
+        if is_remote(self.directory) or is_remote(other.directory):
+            return False
+        try:
+            if other.listing.get(name, {}).get("bytes") != size or (other.directory / name).stat().st_size != size:
+                return False
+            (self.directory / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(other.directory / name, self.directory / name)
+        except OSError:
+            return False
+        self.listing[name] = other.listing[name]
+        return True
+
     def write_arrays(self, name: str, arrays: dict[str, np.ndarray]) -> None:
         self.write(name, safetensors.numpy.save(arrays))
 
@@ -31,18 +50,14 @@ class CheckedFiles:
         try:
             data = path.read_bytes()
         except OSError as error:
-            raise InputError(f"{path}: cannot be read: {error.strerror}. The checkpoint is incomplete.") from None
+            raise Damaged(f"{path}: cannot be read: {error.strerror or error}. The checkpoint is incomplete.") from None
         if self.listing.get(name) != {"bytes": len(data), "crc32": zlib.crc32(data)}:
-            raise InputError(f"{path}: is damaged: its size or checksum is not the one that was written.")
+            raise Damaged(f"{path}: is damaged: its size or checksum is not the one that was written.")
         return data
 
     def read_arrays(self, name: str) -> dict[str, np.ndarray]:
         return safetensors.numpy.load(self.read(name))
 
-
-def write_durably(path: Path, data: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    def verify(self) -> None:
+        for name in self.listing:
+            self.read(name)

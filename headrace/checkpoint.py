@@ -1,29 +1,44 @@
 """The checkpoint format: a manifest, arrays in safetensors files, and the replay's chunks. No pickle."""
 
 import json
+import logging
 import os
 import re
-import shutil
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from headrace.checked_files import CheckedFiles, write_durably
-from headrace.configs.schema import ALGORITHMS, Settings
+from headrace.buffer.contents import Contents
+from headrace.buffer.storage import load_shard
+from headrace.checked_files import CheckedFiles, Damaged
+from headrace.configs.algorithms import ALGORITHMS
+from headrace.configs.schema import Settings
 from headrace.errors import InputError, RunError
+from headrace.messages import Tally
+from headrace.moments import Moments
+from headrace.places import Location, is_remote, place, remove_tree, sync_folder, write_durably
 from headrace.specs import Specs
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+LEARNER, POLICY, FILTER = "learner.safetensors", "policy.safetensors", "filter.safetensors"
+
+T = TypeVar("T")
+log = logging.getLogger("headrace")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     manifest: dict[str, Any]
     files: CheckedFiles
+
+    @property
+    def path(self) -> Path:
+        return self.files.directory
 
     @property
     def settings(self) -> Settings:
@@ -34,62 +49,90 @@ class Checkpoint:
     def specs(self) -> Specs:
         return Specs.from_json(self.manifest["specs"])
 
+    def shards(self) -> list[Contents]:
+        return [load_shard(entry, self.files, self.specs) for entry in self.manifest["replay"]]
+
+    def moments(self) -> Moments | None:
+        if FILTER not in self.files.listing:
+            return None
+        arrays = self.files.read_arrays(FILTER)
+        return Moments(int(arrays["observations"]), arrays["mean"], arrays["squares"])
+
+    def tally(self) -> Tally:
+        return Tally(self.manifest["tally"], self.moments())
+
 
 def checkpoints_in(run: Path) -> list[Path]:
-    """Oldest first."""
-    found = [path for path in run.glob("checkpoint_*") if re.fullmatch(r"checkpoint_\d+", path.name)]
+    """Oldest first. A store cannot rename, so there it is the manifest that says a checkpoint is complete."""
+    found = [path for path in run.iterdir() if re.fullmatch(r"checkpoint_\d+", path.name)] if run.is_dir() else []
+    found = [path for path in found if not is_remote(path) or (path / MANIFEST).exists()]
     return sorted(found, key=lambda path: int(path.name.partition("_")[2]))
 
 
 @contextmanager
-def writing_checkpoint(run: Path, iteration: int, manifest: dict[str, Any]) -> Iterator[Checkpoint]:
-    """Fill the checkpoint inside the block. It gets its name only once it is complete."""
-    final = run / f"checkpoint_{iteration:06d}"
-    partial = run / f".{final.name}.partial"
-    draft = Checkpoint({"format_version": FORMAT_VERSION, "iteration": iteration, **manifest}, CheckedFiles(partial))
+def writing_checkpoint(final: Path, manifest: dict[str, Any]) -> Iterator[Checkpoint]:
+    """Fill the checkpoint inside the block. It counts as one only once it is complete."""
+    remote = is_remote(final)
+    partial = final if remote else final.with_name(f".{final.name}.partial")
+    draft = Checkpoint({"format_version": FORMAT_VERSION, **manifest}, CheckedFiles(partial))
     try:
+        remove_tree(partial)
         yield draft
         content = draft.manifest | {"files": draft.files.listing}
         write_durably(partial / MANIFEST, json.dumps(content | {"crc32": _checksum(content)}, indent=1).encode())
-        for folder, _, _ in os.walk(partial):
-            _sync_folder(folder)
-        partial.rename(final)
-        _sync_folder(run)
-    except OSError as error:
-        raise RunError(f"{final} could not be written: {getattr(error, 'cause', error)}") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        if not remote:
+            for folder, _, _ in os.walk(partial):
+                sync_folder(folder)
+            partial.rename(final)
+            sync_folder(final.parent)
+        draft.files.directory = final
+    except BaseException as error:
+        with suppress(OSError):
+            remove_tree(partial)
+        if isinstance(error, OSError):
+            raise RunError(f"{final} could not be written: {error}") from error
+        raise
 
 
-def open_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
-    """A checkpoint directory, or the newest in a run directory."""
-    directory = Path(os.path.expanduser(run))
+def remove_checkpoint(path: Path) -> None:
+    """It stops counting as a checkpoint first, so that a half-deleted one is never taken for one."""
+    if is_remote(path):
+        (path / MANIFEST).unlink(missing_ok=True)
+    else:
+        path = path.rename(path.with_name(f".{path.name}.partial"))
+    remove_tree(path)
+
+
+def read_from(run: Location, read: Callable[[Checkpoint], T]) -> T:
+    """Read a checkpoint directory, or the newest checkpoint of a run directory that turns out undamaged."""
+    directory = place(run)
+    remedy = "Give a run directory or one of its checkpoints."
     if not directory.is_dir():
-        raise InputError(f"{directory}: is not a directory. Give a run directory or one of its checkpoints.")
-    if not (directory / MANIFEST).exists():
-        if not (found := checkpoints_in(directory)):
-            raise InputError(f"{directory}: holds no checkpoint. Give a run directory or one of its checkpoints.")
-        directory = found[-1]
+        raise InputError(f"{directory}: is not a directory. {remedy}")
+    candidates = [directory] if (directory / MANIFEST).exists() else checkpoints_in(directory)
+    if not candidates:
+        raise InputError(f"{directory}: holds no checkpoint. {remedy}")
+    for older, path in reversed(list(pairwise(candidates))):
+        try:
+            return read(open_checkpoint(path))
+        except Damaged as error:
+            log.warning(f"{error} Trying {older.name}.")
+    return read(open_checkpoint(candidates[0]))
+
+
+def open_checkpoint(directory: Path) -> Checkpoint:
     path = directory / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
-        version = manifest["format_version"]
+        version, checksum = manifest["format_version"], manifest.pop("crc32", None)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path}: is damaged: {error!r}.") from None
-    if version != FORMAT_VERSION:
+        raise Damaged(f"{path}: is damaged: {error!r}.") from None
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{path}: has format version {version}, and this Headrace reads {FORMAT_VERSION}. Upgrade it.")
-    if manifest.pop("crc32", None) != _checksum(manifest):
-        raise InputError(f"{path}: is damaged: its checksum is not the one that was written.")
+    if checksum != _checksum(manifest):
+        raise Damaged(f"{path}: is damaged: its checksum is not the one that was written.")
     return Checkpoint(manifest, CheckedFiles(directory, manifest["files"]))
 
 
 def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
-
-
-def _sync_folder(folder: str | Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

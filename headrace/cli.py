@@ -18,7 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file, or a name from `headrace list`.")]
+Config = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML, JSON or Python file, or a name from `headrace list`.")
+]
 Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeats.")]
 Stops = Annotated[list[str] | None, typer.Option("--stop", metavar="KEY=VALUE", help="Set a stop condition. Repeats.")]
 Env = Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium id or module:Name, in place of the file's.")]
@@ -30,7 +32,13 @@ Name = Annotated[str | None, typer.Option("--experiment", metavar="NAME", help="
 def train(
     config: Config,
     output: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The run directory; else a new one in runs/.")
+        str | None, typer.Option(metavar="DIR", help="The run directory, or a URI; else a new one in runs/.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the newest checkpoint in --output, if any.")
+    ] = False,
+    address: Annotated[
+        str | None, typer.Option(metavar="ADDR", help="A Ray cluster to join: auto, or HOST:PORT.")
     ] = None,
     sets: Sets = None,
     stops: Stops = None,
@@ -39,10 +47,10 @@ def train(
     name: Name = None,
 ) -> None:
     """Train until a stop condition is met, then write a checkpoint."""
-    from headrace.configs.experiment import Overrides
+    from headrace.configs.trials import Overrides
     from headrace.run.launch import launch
 
-    launch(config, output, Overrides(sets or (), stops or (), env, run, name))
+    launch(config, output, resume, address, Overrides(sets or (), stops or (), env, run, name))
 
 
 @app.command()
@@ -57,16 +65,34 @@ def check(
     name: Name = None,
 ) -> None:
     """Show what a config will do, without starting it."""
-    from headrace.configs.experiment import Overrides, load_experiments
+    from headrace.configs.trials import Overrides, load_experiments
     from headrace.run.check import describe
 
-    experiments = load_experiments(config, Overrides(sets or (), stops or (), env, run, name))
     with _stdout_kept_clean():
+        experiments = load_experiments(config, Overrides(sets or (), stops or (), env, run, name))
         trials = [describe(experiment, with_env=not no_env) for experiment in experiments]
-    for trial in trials:
-        for notice in trial["notices"]:
-            print(f"Notice: {notice}", file=sys.stderr)
+    for notice in dict.fromkeys(notice for trial in trials for notice in trial["notices"]):
+        print(f"Notice: {notice}", file=sys.stderr)
     print(json.dumps(trials, indent=2) if as_json else "\n\n".join(map(_as_text, trials)))
+
+
+@app.command()
+def evaluate(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or one of its checkpoints.")],
+    episodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many to play.")] = 10,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, metavar="N", help="For the env.")] = 0,
+    env: Annotated[str | None, typer.Option(metavar="ID", help="An id or module:Name, in place of the run's.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Play a saved policy greedily, and report its unclipped returns."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    from headrace.run.evaluate import evaluate as play
+
+    with _stdout_kept_clean():
+        played = play(run, episodes, seed, env)
+    returns = played["episode_returns"]
+    spread = f"in {episodes} episodes, from {min(returns):g} to {max(returns):g}"
+    print(json.dumps(played) if as_json else f"Mean return {played['episode_return_mean']:.2f} {spread}.")
 
 
 @app.command("list")
@@ -76,7 +102,7 @@ def list_configs() -> None:
 
     for name, path in shipped_configs().items():
         summary = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        print(f"{name:<18}{summary}")
+        print(f"{name:<20}{summary}")
 
 
 def main() -> None:

@@ -1,7 +1,10 @@
 """The errors that Headrace raises on purpose. The command line prints them without its own traceback."""
 
+import difflib
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, Self
 
 
 class HeadraceError(Exception):
@@ -16,13 +19,32 @@ class RunError(HeadraceError, RuntimeError):
     """A run that had started could not go on."""
 
 
-class EnvError(RunError):
-    """The user's env raised. The message holds its traceback, so that it survives leaving a process."""
+class RoleLost(RunError):
+    """An actor has died, or does not answer."""
+
+
+class UserCodeError(RunError):
+    """The user's code raised. The message holds its traceback, so that it survives leaving a process."""
 
     @classmethod
-    def of(cls, error: BaseException, doing: str) -> "EnvError":
+    def of(cls, error: BaseException, doing: str) -> Self:
         report = traceback.TracebackException.from_exception(error)
         ours = str(Path(__file__).parent)
         theirs = [frame for frame in report.stack if not frame.filename.startswith((ours, "<frozen"))]
         report.stack = traceback.StackSummary.from_list(theirs or report.stack)
         return cls(f"{doing} failed:\n{''.join(report.format()).rstrip()}")
+
+
+class EnvError(UserCodeError):
+    """The user's env raised."""
+
+
+def suggestion(wrong: Any, choices: Iterable[str]) -> str:
+    """' Did you mean X?', or nothing if no choice is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(str(wrong).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
+def needs_extra(what: str, extra: str) -> str:
+    return f'{what} needs the {extra} extra. In Headrace\'s checkout, run: pip install ".[{extra}]"'

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.moments import Moments
+
 
 class Fragment(NamedTuple):
     """What one runner saw under one grant, in the order in which it happened."""
@@ -20,6 +22,8 @@ class Fragment(NamedTuple):
     weights_version: int
     episodes: list[tuple[float, int]]  # return and length of those that ended
     priorities: np.ndarray | None = None  # per row that these records complete
+    moments: Moments | None = None
+    rows_elsewhere: int | None = None  # set, in place of the records, once another shard has stored them
 
 
 class Block(NamedTuple):
@@ -52,14 +56,30 @@ class Batch(NamedTuple):
 class Draw(NamedTuple):
     """A block of `updates` batches, and the run's clock for the learner's schedules."""
 
-    block: Block
+    block: Block | None  # None until it is gathered from several shards
     updates: int
     env_steps: int
+    normaliser: np.ndarray | None = None
+    beta: float = 0.0
 
 
 class Weights(NamedTuple):
     version: int  # updates behind these weights
     vector: Any  # flat float32; between Ray actors, large ones travel by reference
+
+
+class Published(NamedTuple):
+    """The newest policy."""
+
+    weights: Weights
+    normaliser: np.ndarray | None
+
+
+class Tally(NamedTuple):
+    """What the replay role knows of the run, apart from the rows: a part of every checkpoint."""
+
+    counts: dict[str, Any]  # plain JSON
+    moments: Moments | None
 
 
 class Report(NamedTuple):
@@ -80,6 +100,7 @@ class Grant(NamedTuple):
     vector_steps: int
     env_steps: int  # the run's count so far, for exploration schedules
     weights: Weights | None  # None when the runner has the newest
+    normaliser: np.ndarray | None = None
 
 
 class Closed:
@@ -97,6 +118,7 @@ class Status:
     lag_max: int = 0
     updates: int = 0
     steps_since_warm_up: int = 0
+    updates_since_warm_up: int = 0
     metrics: dict[str, float | None] = field(default_factory=dict)
     busy_s: float = 0.0
     waited_s: float = 0.0

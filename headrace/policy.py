@@ -1,19 +1,23 @@
 """A trained policy, loaded from a checkpoint. It needs neither Ray nor the env."""
 
-import os
 from typing import Any
 
+from headrace import imports
 from headrace.actors.frames import FrameStack, read_leaf
-from headrace.checkpoint import Checkpoint, open_checkpoint
+from headrace.checkpoint import POLICY, Checkpoint, read_from
+from headrace.configs.schema import Settings
+from headrace.errors import InputError
 from headrace.learner.inference import Inference
+from headrace.places import Location
+from headrace.specs import Specs
 
 
 class Policy:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        settings, self._specs = checkpoint.settings, checkpoint.specs
-        self._inference = Inference(settings, self._specs)
-        self._inference.load_arrays(checkpoint.files.read_arrays("policy.safetensors"))
-        self._frames = FrameStack(self._specs.leaves, 1, settings.frame_stack)
+    """Made by `load_policy`."""
+
+    def __init__(self, inference: Inference, settings: Settings, specs: Specs) -> None:
+        self._inference, self._specs = inference, specs
+        self._frames = FrameStack(specs.leaves, 1, settings.frame_stack)
         self._in_episode = False
 
     def reset(self) -> None:
@@ -30,6 +34,20 @@ class Policy:
         return spec.one_by_one(actions)[0]
 
 
-def load_policy(run: str | os.PathLike[str]) -> Policy:
+def load_policy(run: Location) -> Policy:
     """The policy in a checkpoint directory, or in a run directory's newest checkpoint."""
-    return Policy(open_checkpoint(run))
+    return read_from(run, lambda saved: Policy(inference_of(saved), saved.settings, saved.specs))
+
+
+def inference_of(checkpoint: Checkpoint) -> Inference:
+    settings = checkpoint.settings
+    if settings.custom_models:
+        imports.look_in(checkpoint.manifest["source_directory"])
+    try:
+        inference = Inference(settings, checkpoint.specs)
+    except imports.NotFound as error:
+        raise InputError(f"{checkpoint.path}: custom_model: {error}") from None
+    inference.load_arrays(checkpoint.files.read_arrays(POLICY))
+    if moments := checkpoint.moments():
+        inference.load_normaliser(moments.normaliser())
+    return inference

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+SMALLEST_IMAGE = 8  # pixels a side; smaller grids are flattened
+_PIXEL_DTYPES = ("uint8", "bool")
+
 
 def storage_dtype(dtype: Any) -> str:
     """float64 is narrowed once, on the way in, because JAX would otherwise copy every batch."""
@@ -25,10 +28,15 @@ class LeafSpec:
     dtype: str
     classes: tuple[int, ...] = ()  # per element, when the elements are categories
     starts: tuple[int, ...] = ()  # per element, the first category
+    scale: float = 1.0  # brings bytes into [0, 1]
 
     @property
     def name(self) -> str:
         return "obs" + "".join(f"[{step!r}]" for step in self.path)
+
+    @cached_property
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(self.dtype)
 
     @property
     def device_dtype(self) -> str:
@@ -36,6 +44,16 @@ class LeafSpec:
         if self.dtype in ("int64", "uint64"):
             return "int32" if self.classes else "float32"
         return self.dtype
+
+    @property
+    def image_axes(self) -> tuple[int, int] | None:
+        """Height and width, if this is an image. Its other axes are channels, which may come first or last."""
+        shape = self.shape
+        if self.classes or len(shape) < 2 or (len(shape) == 2 and self.dtype not in _PIXEL_DTYPES):
+            return None
+        channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
+        height = len(shape) - (3 if channels_last else 2)
+        return (height, height + 1) if min(shape[height : height + 2]) >= SMALLEST_IMAGE else None
 
     def pick(self, observation: Any) -> Any:
         for step in self.path:
@@ -65,12 +83,18 @@ class ActionSpec:
 
     @property
     def stored_dtype(self) -> str:
-        return "int32" if self.discrete else storage_dtype(self.dtype)
+        return "int32" if self.discrete else "float32" if self.low else storage_dtype(self.dtype)
 
     @cached_property
     def _choices(self) -> np.ndarray:
         digits = np.stack(np.unravel_index(np.arange(self.size), self.classes), axis=-1)
         return (digits + self.starts).astype(self.dtype).reshape(-1, *self.shape)
+
+    @cached_property
+    def half_range(self) -> np.ndarray:
+        """Per dimension, the env's units in one of the agent's."""
+        low, high = self._bounds
+        return np.where(high > low, (high - low) / 2, 1.0).astype(np.float32)
 
     @cached_property
     def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -82,6 +106,8 @@ class ActionSpec:
             return self._choices[actions]
         low, high = self._bounds
         scaled = np.clip(low + (actions + 1.0) * (high - low) / 2, low, high)
+        if np.dtype(self.dtype).kind != "f":
+            scaled = np.rint(scaled)
         return scaled.astype(self.dtype).reshape(-1, *self.shape)
 
     def one_by_one(self, actions: np.ndarray) -> Any:
@@ -98,8 +124,7 @@ class ActionSpec:
             strides = [math.prod(self.classes[i + 1 :]) for i in range(len(self.classes))]
             return ((flat - np.array(self.starts, np.int32)) * np.array(strides, np.int32)).sum(axis=-1)
         low, high = self._bounds
-        half_range = np.where(high > low, (high - low) / 2, 1.0)
-        return (flat - ((low + high) / 2).astype(np.float32)) / half_range.astype(np.float32)
+        return (flat - ((low + high) / 2).astype(np.float32)) / self.half_range
 
 
 class Kind(IntEnum):
@@ -117,6 +142,16 @@ class Specs:
 
     leaves: tuple[LeafSpec, ...]
     action: ActionSpec
+    mask: int | None = None  # the leaf that says which actions are legal
+
+    @cached_property
+    def filtered(self) -> tuple[int, ...]:
+        """The leaves that an observation filter normalises: not categories, the mask or pixels."""
+        return tuple(
+            index
+            for index, leaf in enumerate(self.leaves)
+            if not (leaf.classes or index == self.mask or (leaf.image_axes and leaf.dtype in _PIXEL_DTYPES))
+        )
 
     @cached_property
     def obs_fields(self) -> tuple[str, ...]:
@@ -140,10 +175,10 @@ class Specs:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Specs":
         def tupled(fields: dict[str, Any]) -> dict[str, Any]:
-            return {key: value if isinstance(value, str) else tuple(value) for key, value in fields.items()}
+            return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
 
         leaves = tuple(LeafSpec(**tupled(leaf)) for leaf in data["leaves"])
-        return cls(leaves, ActionSpec(**tupled(data["action"])))
+        return cls(leaves, ActionSpec(**tupled(data["action"])), data["mask"])
 
 
 def _nest(entries: list[tuple[tuple[str | int, ...], Any]]) -> Any:

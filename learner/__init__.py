@@ -1,1 +1,11 @@
-"""Networks, algorithms, the fused update and the feed to the device."""
+"""Networks, algorithms, the fused update and the feed to the device. `Prefetcher` is usable alone."""
+
+from typing import TYPE_CHECKING
+
+from headrace.imports import lazy_names
+
+if TYPE_CHECKING:
+    from headrace.learner.feed import Prefetcher
+
+__all__ = ["Prefetcher"]
+__getattr__ = lazy_names(__name__, Prefetcher="feed")

@@ -1,20 +1,26 @@
 """What an algorithm is: pure functions over explicit state, knowing nothing of Ray or replay."""
 
-import importlib
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
-import optax
 
-from headrace.configs.schema import Schedule, Settings
+from headrace import imports
+from headrace.configs.schema import Settings
+from headrace.learner.encoders import Observation
 from headrace.messages import Batch
 from headrace.specs import Specs
 
-Observation = tuple[jax.Array, ...]  # per leaf: [batch, frame stack, ...]
 Metrics = dict[str, jax.Array]
 
-_BUILT_IN = {"DQN": "dqn:DQN", "APEX": "dqn:DQN", "SAC": "sac:SAC"}
+_BUILT_IN = {
+    "SimpleQ": "simple_q:SimpleQ",
+    "DQN": "dqn:DQN",
+    "APEX": "dqn:DQN",
+    "SAC": "sac:SAC",
+    "DDPG": "ddpg:DDPG",
+    "TD3": "ddpg:DDPG",
+    "APEX_DDPG": "ddpg:DDPG",
+}
 
 
 class Clock(NamedTuple):
@@ -44,32 +50,6 @@ class Algorithm(Protocol):
 
 
 def build_algorithm(settings: Settings, specs: Specs) -> Algorithm:
-    module, name = _BUILT_IN[settings.run].split(":")
-    return getattr(importlib.import_module(f"headrace.learner.{module}"), name)(settings, specs)
-
-
-class Adam:
-    """Adam after clipping by global norm, with a learning rate that may follow the env steps."""
-
-    def __init__(self, rate: float | Schedule, eps: float, clip: float | None) -> None:
-        self._schedule = rate if isinstance(rate, list) else [(0, rate)]
-        clipping = [optax.clip_by_global_norm(clip)] if clip else []
-        self._direction = optax.chain(*clipping, optax.scale_by_adam(eps=eps))
-
-    def init(self, params: Any) -> Any:
-        return self._direction.init(params)
-
-    def step(self, params: Any, grads: Any, moments: Any, clock: Clock) -> tuple[Any, Any]:
-        steps, rates = zip(*self._schedule, strict=True)
-        rate = rates[0] if len(rates) == 1 else jnp.interp(clock.env_steps, *jnp.array([steps, rates], float))
-        direction, moments = self._direction.update(grads, moments)
-        return jax.tree.map(lambda value, change: value - rate * change, params, direction), moments
-
-
-def sync_target(target: Any, online: Any, clock: Clock, period: int, tau: float) -> Any:
-    """Move the target towards the online network on every `period`-th update."""
-
-    def moved() -> Any:
-        return optax.incremental_update(online, target, tau)
-
-    return moved() if period == 1 else jax.lax.cond(clock.updates % period == 0, moved, lambda: target)
+    discrete_sac = settings.run == "SAC" and specs.action.discrete
+    name = "discrete_sac:DiscreteSAC" if discrete_sac else _BUILT_IN[settings.run]
+    return imports.find(f"headrace.learner.{name}")(settings, specs)

@@ -1,11 +1,19 @@
 """From blocks, as replay sends them, to the batches that algorithms see."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from headrace.configs.schema import Settings
 from headrace.messages import Batch, Block
+from headrace.moments import Moments
 from headrace.specs import Specs
+
+MAX_DEVIATIONS = 10.0  # a value that was nearly constant so far must not swamp the others
 
 
 def for_device(block: Block, specs: Specs) -> Block:
@@ -36,8 +44,25 @@ def blank_block(specs: Specs, frames_per_row: int) -> Block:
     return Block(frames, np.zeros(0, np.uint8), action, number, number, number, np.zeros(0, np.int64))
 
 
-def to_batch(block: Block, specs: Specs, frame_stack: int) -> Batch:
-    """Stack the frames and put actions in the agent's terms. Traced, so it happens on the device."""
+def blank_normaliser(settings: Settings, specs: Specs) -> np.ndarray | None:
+    """The filter before any observation, if there is a filter."""
+    return Moments.none(specs).normaliser() if settings.observation_filter == "MeanStdFilter" else None
+
+
+def normalised(obs: Sequence[Any], normaliser: Any, specs: Specs) -> tuple[Any, ...]:
+    """The observation filter, the same for the learner, the runners and saved policies."""
+    if normaliser is None:
+        return tuple(obs)
+    leaves, start = list(obs), 0
+    for index in specs.filtered:
+        shape = specs.leaves[index].shape
+        mean, factor = normaliser[:, start : (start := start + math.prod(shape))].reshape(2, *shape)
+        leaves[index] = jnp.clip((leaves[index] - mean) * factor, -MAX_DEVIATIONS, MAX_DEVIATIONS)
+    return tuple(leaves)
+
+
+def to_batch(block: Block, specs: Specs, frame_stack: int, normaliser: Any = None) -> Batch:
+    """Stack and filter the frames, and put actions in the agent's terms. Traced, so it happens on the device."""
 
     def next_stack(frames: jax.Array) -> jax.Array:
         if frames.shape[1] == frame_stack + 1:
@@ -45,6 +70,7 @@ def to_batch(block: Block, specs: Specs, frame_stack: int) -> Batch:
         later = jax.vmap(lambda row, shift: jax.lax.dynamic_slice_in_dim(row, shift, frame_stack))
         return later(frames, block.shift.astype(jnp.int32))
 
-    obs = tuple(frames[:, :frame_stack] for frames in block.frames)
-    next_obs = tuple(next_stack(jnp.asarray(frames)) for frames in block.frames)
+    leaves = normalised(block.frames, normaliser, specs)
+    obs = tuple(frames[:, :frame_stack] for frames in leaves)
+    next_obs = tuple(next_stack(jnp.asarray(frames)) for frames in leaves)
     return Batch(obs, specs.action.from_env(block.action), block.reward, block.discount, next_obs, block.weight)

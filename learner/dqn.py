@@ -1,15 +1,21 @@
-"""DQN, with double Q-learning and dueling heads. Ape-X learns in the same way."""
+"""DQN up to Rainbow: double Q-learning, dueling heads, return distributions (C51) and noisy layers.
 
-from typing import Any, NamedTuple
+Ape-X learns in the same way.
+"""
+
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from headrace.configs.schema import DQNSettings
-from headrace.learner.algorithm import Adam, Clock, Metrics, Observation, sync_target
-from headrace.learner.networks import MLP, Trunk, blank_observation
+from headrace.configs.algorithms import DQNSettings
+from headrace.learner.choices import legal_only, pick
+from headrace.learner.encoders import Body, Encoder, Observation
+from headrace.learner.networks import MLP
+from headrace.learner.simple_q import SimpleQ
 from headrace.messages import Batch
 from headrace.specs import Specs
 
@@ -19,70 +25,55 @@ class QNetwork(nn.Module):
     settings: DQNSettings
 
     @nn.compact
-    def __call__(self, obs: Observation) -> jax.Array:
-        features = Trunk(self.specs.leaves, self.settings.model, name="trunk")(obs)
-        advantage = MLP(self.settings.hiddens, "relu", self.specs.action.size, name="advantage")(features)
-        if not self.settings.dueling:
-            return advantage
-        value = MLP(self.settings.hiddens, "relu", 1, name="value")(features)
-        return value + advantage - advantage.mean(axis=-1, keepdims=True)
-
-
-class State(NamedTuple):
-    online: Any
-    target: Any
-    moments: Any
-
-
-class DQN:
-    def __init__(self, settings: DQNSettings, specs: Specs) -> None:
-        self.settings = settings
-        self.specs = specs
-        self.network = QNetwork(specs, settings)
-        self.optimizer = Adam(settings.lr, settings.adam_epsilon, settings.grad_clip)
-
-    def init(self, key: jax.Array) -> State:
-        online = self.network.init(key, blank_observation(self.specs.leaves, self.settings.frame_stack))
-        return State(online, online, self.optimizer.init(online))
-
-    def weights(self, state: State) -> Any:
-        return state.online
-
-    def q_values(self, params: Any, obs: Observation) -> Any:
-        return self.network.apply(params, obs)
-
-    def act(self, weights: Any, obs: Observation, key: jax.Array | None) -> jax.Array:
-        return self.q_values(weights, obs).argmax(axis=-1)
-
-    def priorities(self, weights: Any, batch: Batch) -> jax.Array:
-        # Runners hold no target network, so the online one stands in for it.
-        return jnp.abs(_pick(self.q_values(weights, batch.obs), batch.action) - self._target(weights, weights, batch))
-
-    def update(self, state: State, batch: Batch, key: jax.Array, clock: Clock) -> tuple[State, jax.Array, Metrics]:
+    def __call__(self, obs: Observation, training: bool) -> jax.Array:
+        """Q-values as [batch, actions], or with several atoms their logits as [batch, actions, atoms]."""
         settings = self.settings
-        target_t = self._target(state.online, state.target, batch)
+        features = Encoder(self.specs, settings.model, name="encoder")(obs, training)
+        features = Body(self.specs, settings.model, name="body")(features)
 
-        def loss_of(online: Any) -> tuple[jax.Array, jax.Array]:
-            q_t = _pick(self.q_values(online, batch.obs), batch.action)
-            error = q_t - target_t
-            losses = optax.huber_loss(error) if settings.td_error_loss_fn == "huber" else jnp.square(error)
-            return jnp.mean(batch.weight * losses), q_t
+        def head(name: str, choices: int) -> jax.Array:
+            sigma0 = settings.sigma0 if settings.noisy else None
+            outputs = MLP(settings.hiddens, "relu", choices * settings.num_atoms, sigma0, name=name)(features)
+            return outputs.reshape(-1, choices, settings.num_atoms) if settings.num_atoms > 1 else outputs
 
-        (loss, q_t), grads = jax.value_and_grad(loss_of, has_aux=True)(state.online)
-        online, moments = self.optimizer.step(state.online, grads, state.moments, clock)
-        target = sync_target(state.target, online, clock, settings.updates_per_target_sync, settings.tau)
-        return State(online, target, moments), jnp.abs(q_t - target_t), {"loss": loss, "q_mean": q_t.mean()}
-
-    def _target(self, online: Any, target: Any, batch: Batch) -> jax.Array:
-        q_tp1 = self.q_values(target, batch.next_obs)
-        if self.settings.double_q:
-            value_tp1 = _pick(q_tp1, self.q_values(online, batch.next_obs).argmax(axis=-1))
-        else:
-            value_tp1 = q_tp1.max(axis=-1)
-        return batch.reward + batch.discount * value_tp1
+        advantage = head("advantage", self.specs.action.size)
+        return head("value", 1) + advantage - advantage.mean(axis=1, keepdims=True) if settings.dueling else advantage
 
 
-def _pick(q: jax.Array, actions: jax.Array) -> jax.Array:
-    assert actions.shape == q.shape[:1], (actions.shape, q.shape)
-    # A masked sum fuses with its neighbours, where a gather would need a scatter for its gradient.
-    return jnp.where(actions[:, None] == jnp.arange(q.shape[-1]), q, 0.0).sum(axis=-1)
+class DQN(SimpleQ):
+    module = QNetwork
+    settings: DQNSettings
+
+    @property
+    def support(self) -> np.ndarray:
+        return np.linspace(self.settings.v_min, self.settings.v_max, self.settings.num_atoms, dtype=np.float32)
+
+    def q_values(self, outputs: jax.Array) -> jax.Array:
+        return outputs if self.settings.num_atoms == 1 else nn.softmax(outputs) @ self.support
+
+    def target(self, online: Any, target: Any, batch: Batch, key: jax.Array | None) -> jax.Array:
+        """Each row's target value, or its target distribution."""
+        online_key, target_key = (None, None) if key is None else jax.random.split(key)
+        outputs_tp1 = self.network(target, batch.next_obs, noise=target_key)
+        chooser = self.network(online, batch.next_obs, noise=online_key) if self.settings.double_q else outputs_tp1
+        output_tp1 = pick(outputs_tp1, legal_only(self.q_values(chooser), batch.next_obs, self.specs).argmax(axis=-1))
+        if self.settings.num_atoms == 1:
+            return batch.reward + batch.discount * output_tp1
+        returns = batch.reward[:, None] + batch.discount[:, None] * self.support
+        return project(returns, nn.softmax(output_tp1), self.support)
+
+    def losses(self, output_t: jax.Array, target_t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        assert output_t.shape == target_t.shape, (output_t.shape, target_t.shape)
+        if self.settings.num_atoms > 1:
+            cross_entropy = optax.softmax_cross_entropy(output_t, target_t)
+            return cross_entropy, cross_entropy
+        if self.settings.td_error_loss_fn == "mse":
+            return jnp.square(output_t - target_t), jnp.abs(output_t - target_t)
+        return super().losses(output_t, target_t)
+
+
+def project(returns: jax.Array, chances: jax.Array, support: np.ndarray) -> jax.Array:
+    """Share each return's chance between the two atoms around it. One that falls on an atom goes to it alone."""
+    position = (jnp.clip(returns, support[0], support[-1]) - support[0]) * ((len(support) - 1) / np.ptp(support))
+    nearness = jnp.maximum(0, 1 - jnp.abs(position[:, :, None] - jnp.arange(len(support))))
+    return (chances[:, :, None] * nearness).sum(axis=1)

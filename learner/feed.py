@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from headrace.messages import Batch
+
 _POLL_S = 0.1
 
 
@@ -23,6 +25,9 @@ def to_device(tree: Any, device: Any) -> Any:
     """
 
     def move(leaf: Any) -> Any:
+        if isinstance(leaf, Batch):
+            # Ids go back to the buffer, and JAX would cut them to 32 bits.
+            return jax.tree.map(move, leaf._replace(id=None))._replace(id=leaf.id)
         if not isinstance(leaf, np.ndarray | jax.Array):
             if not hasattr(leaf, "__dlpack__"):
                 return leaf
@@ -31,7 +36,7 @@ def to_device(tree: Any, device: Any) -> Any:
             leaf = leaf.copy()
         return jax.device_put(leaf, device)
 
-    return jax.tree.map(move, tree)
+    return jax.tree.map(move, tree, is_leaf=lambda node: isinstance(node, Batch))
 
 
 class Prefetcher:

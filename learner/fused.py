@@ -28,12 +28,11 @@ class Outcome(NamedTuple):
 class FusedUpdate:
     """The number of updates is an argument, so a short block costs neither a compilation nor wasted steps."""
 
-    def __init__(self, algorithm: Algorithm, specs: Specs, frame_stack: int, batch_size: int) -> None:
+    def __init__(self, algorithm: Algorithm, specs: Specs, frame_stack: int) -> None:
         self.compilations = 0
         self._algorithm = algorithm
         self._specs = specs
         self._frame_stack = frame_stack
-        self._batch_size = batch_size
         self.init = jax.jit(self._init)
         self.run = jax.jit(self._run, donate_argnums=0)
 
@@ -42,14 +41,16 @@ class FusedUpdate:
         init_key, key = jax.random.split(key)
         return TrainState(self._algorithm.init(init_key), key, jnp.uint32(0))
 
-    def _run(self, state: TrainState, block: Block, count: Any, env_steps: Any) -> tuple[TrainState, Outcome]:
+    def _run(
+        self, state: TrainState, batches: Block, count: Any, env_steps: Any, normaliser: Any
+    ) -> tuple[TrainState, Outcome]:
+        """Each array of `batches` is [updates, batch, ...]."""
         self.compilations += 1
-        batches = jax.tree.map(lambda rows: rows.reshape(-1, self._batch_size, *rows.shape[1:]), block)
 
         def update(index: Any, learned: Any) -> tuple[Any, jax.Array, Metrics]:
             rows = jax.tree.map(lambda array: array[index], batches)
             number = state.updates + index + 1
-            batch = to_batch(rows, self._specs, self._frame_stack)
+            batch = to_batch(rows, self._specs, self._frame_stack, normaliser)
             return self._algorithm.update(
                 learned, batch, jax.random.fold_in(state.key, number), Clock(number, env_steps)
             )
@@ -62,5 +63,6 @@ class FusedUpdate:
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(update, jnp.uint32(0), state.algorithm)[2])
         start = state.algorithm, jnp.zeros_like(batches.reward), zeros
         learned, priorities, sums = jax.lax.fori_loop(jnp.uint32(0), count, step, start)
-        weights = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(self._algorithm.weights(learned))])
+        leaves = jax.tree.leaves(self._algorithm.weights(learned))
+        weights = jnp.concatenate([leaf.ravel() for leaf in leaves], dtype=jnp.float32)
         return TrainState(learned, state.key, state.updates + count), Outcome(weights, priorities.ravel(), sums)

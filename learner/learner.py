@@ -5,7 +5,7 @@ import queue
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,8 @@ import numpy as np
 from headrace.configs.schema import Settings
 from headrace.errors import RunError
 from headrace.learner.algorithm import build_algorithm
-from headrace.learner.batches import blank_block, for_device, padded
+from headrace.learner.batches import blank_block, blank_normaliser, for_device, padded
+from headrace.learner.devices import place_learner
 from headrace.learner.feed import Prefetcher, to_device
 from headrace.learner.fused import FusedUpdate, Outcome
 from headrace.learner.trees import from_arrays, to_arrays
@@ -30,6 +31,7 @@ class Ticket:
     ids: np.ndarray
     updates: int
     env_steps: int
+    normaliser: np.ndarray | None
 
 
 class Staged(NamedTuple):
@@ -46,16 +48,16 @@ class Running(NamedTuple):
 class Learner:
     def __init__(self, settings: Settings, specs: Specs, frames_per_row: int, block_updates: int, seed: int) -> None:
         began = time.perf_counter()
-        self.device = _device(settings.num_gpus)
+        self.placement = place_learner(settings)
         self.algorithm = build_algorithm(settings, specs)
         self.updates = 0
         self._specs = specs
         self._prioritized = settings.replay_buffer_config.prioritized
-        self._block_rows = block_updates * settings.train_batch_size
-        self._fused = FusedUpdate(self.algorithm, specs, settings.frame_stack, settings.train_batch_size)
-        self._empty = Draw(blank_block(specs, frames_per_row), 0, 0)
+        self._block_shape = block_updates, settings.train_batch_size
+        self._fused = FusedUpdate(self.algorithm, specs, settings.frame_stack)
+        self._empty = Draw(blank_block(specs, frames_per_row), 0, 0, blank_normaliser(settings, specs))
         self._finished_at = 0.0
-        self.state = self._fused.init(jax.device_put(np.array([0, seed], np.uint32), self.device))
+        self.state = self._fused.init(jax.device_put(np.array([0, seed], np.uint32), self.placement.state))
         self.first_report()
         self.compile_time_s = time.perf_counter() - began
 
@@ -64,12 +66,12 @@ class Learner:
         return self.train(self._empty)
 
     def train(self, draw: Draw) -> Report:
-        return self._finish(self._start(to_device(self._stage(draw), self.device)))
+        return self._finish(self._start(to_device(self._stage(draw), self.placement.blocks)))
 
     def serve(self, draws: Iterable[Draw], send: Callable[[Report], None]) -> None:
         """Train until the draws end. Each block is started before the one before it is reported."""
         running: Running | None = None
-        with Prefetcher(map(self._stage, draws), device=self.device) as feed:
+        with Prefetcher(map(self._stage, draws), device=self.placement.blocks) as feed:
             while True:
                 try:
                     started = self._start(feed.get(timeout=0 if running else IDLE_POLL_S))
@@ -89,20 +91,23 @@ class Learner:
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         # Copied on the device: on a CPU the arrays would otherwise share NumPy's memory, and not be donated.
-        self.state = jax.tree.map(jax.numpy.copy, jax.device_put(from_arrays(self.state, arrays), self.device))
+        restored = jax.device_put(from_arrays(self.state, arrays), self.placement.state)
+        self.state = jax.tree.map(jax.numpy.copy, restored)
         self.updates = int(self.state.updates)
 
     def _stage(self, draw: Draw) -> Staged:
-        block = padded(for_device(draw.block, self._specs), self._block_rows)
+        assert draw.block is not None
+        block = padded(for_device(draw.block, self._specs), math.prod(self._block_shape))
+        block = jax.tree.map(lambda rows: rows.reshape(*self._block_shape, *rows.shape[1:]), block)
         for array in jax.tree.leaves(block):
             # No one else writes to a drawn block, and saying so lets the device share its memory.
             array.flags.writeable = False
-        return Staged(block, Ticket(draw.block.id, draw.updates, draw.env_steps))
+        return Staged(block, Ticket(draw.block.id, draw.updates, draw.env_steps, draw.normaliser))
 
     def _start(self, staged: Staged) -> Running:
         ticket, now = staged.ticket, time.perf_counter()
         count, env_steps = np.uint32(ticket.updates), np.float32(ticket.env_steps)
-        self.state, outcome = self._fused.run(self.state, staged.block, count, env_steps)
+        self.state, outcome = self._fused.run(self.state, staged.block, count, env_steps, ticket.normaliser)
         return Running(outcome, ticket, now)
 
     def _finish(self, running: Running) -> Report:
@@ -117,7 +122,8 @@ class Learner:
             self._finished_at = now
             metrics = {name: float(total) / ticket.updates for name, total in outcome.metrics.items()}
         self.updates += ticket.updates
-        if broken := [name for name, value in metrics.items() if not math.isfinite(value or 0)]:
+        broken = [name for name, value in metrics.items() if not math.isfinite(value or 0)]
+        if broken := broken or ([] if np.isfinite(outcome.weights).all() else ["weights"]):
             raise RunError(
                 f"the learner's {' and '.join(broken)} became NaN or infinite by update {self.updates}. "
                 "Lower the learning rate, set grad_clip, or scale the env's observations and rewards."
@@ -125,12 +131,3 @@ class Learner:
         ids, priorities = (ticket.ids, outcome.priorities[: len(ticket.ids)]) if self._prioritized else (None, None)
         weights = Weights(self.updates, outcome.weights)
         return Report(weights, ids, priorities, metrics, busy_s, waited_s, self._fused.compilations)
-
-
-def _device(num_gpus: float | None) -> Any:
-    if num_gpus is None:
-        return jax.local_devices()[0]
-    try:
-        return jax.local_devices(backend="gpu" if num_gpus else "cpu")[0]
-    except RuntimeError as error:
-        raise RunError(f"num_gpus is {num_gpus}, but JAX cannot use a GPU: {error}") from error

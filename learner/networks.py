@@ -1,15 +1,12 @@
-"""The networks that the algorithms share, and the way from stored observations to features."""
+"""The layers that the algorithms share."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
-
-from headrace.configs.schema import ModelSettings
-from headrace.specs import LeafSpec
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": nn.relu,
@@ -22,42 +19,64 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 KERNEL_INIT = nn.initializers.lecun_uniform()
 
 
+class NoisyDense(nn.Module):
+    """A layer with factorised Gaussian noise on its weights, whenever it is given a `noise` key."""
+
+    features: int
+    sigma0: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        inputs = x.shape[-1]
+        bound = 1 / math.sqrt(inputs)
+
+        def uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+            return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
+
+        sigma = nn.initializers.constant(self.sigma0 * bound)
+        kernel, bias = (
+            self.param("kernel", uniform, (inputs, self.features)),
+            self.param("bias", uniform, (self.features,)),
+        )
+        kernel_sigma = self.param("kernel_sigma", sigma, (inputs, self.features))
+        bias_sigma = self.param("bias_sigma", sigma, (self.features,))
+        if not self.has_rng("noise"):
+            return x @ kernel + bias
+        normal = jax.random.normal(self.make_rng("noise"), (inputs + self.features,), x.dtype)
+        noise_in, noise_out = jnp.split(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)), [inputs])
+        return x @ kernel + bias + ((x * noise_in) @ kernel_sigma + bias_sigma) * noise_out
+
+
 class MLP(nn.Module):
     hiddens: Sequence[int]
     activation: str
     outputs: int | None = None  # the width of a last, linear layer
+    sigma0: float | None = None  # makes the layers noisy
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for width in self.hiddens:
-            x = ACTIVATIONS[self.activation](nn.Dense(width, kernel_init=KERNEL_INIT)(x))
-        return x if self.outputs is None else nn.Dense(self.outputs, kernel_init=KERNEL_INIT)(x)
+            x = ACTIVATIONS[self.activation](self._layer(width)(x))
+        return x if self.outputs is None else self._layer(self.outputs)(x)
+
+    def _layer(self, width: int) -> nn.Module:
+        return nn.Dense(width, kernel_init=KERNEL_INIT) if self.sigma0 is None else NoisyDense(width, self.sigma0)
 
 
-class Trunk(nn.Module):
-    """Observations, and for a critic the action, to features."""
+class Network:
+    """A Flax module whose last argument is `training`. Its variables are its `params` and any state beside them."""
 
-    leaves: tuple[LeafSpec, ...]
-    model: ModelSettings
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
 
-    @nn.compact
-    def __call__(self, obs: Sequence[jax.Array], action: jax.Array | None = None) -> jax.Array:
-        parts = [_flat(leaf, frames) for leaf, frames in zip(self.leaves, obs, strict=True)]
-        x = jnp.concatenate(parts if action is None else [*parts, action], axis=-1)
-        return MLP(self.model.fcnet_hiddens, self.model.fcnet_activation)(x)
+    def init(self, key: jax.Array, *inputs: Any) -> Any:
+        return self.module.init(key, *inputs, False)
 
+    def __call__(self, variables: Any, *inputs: Any, noise: jax.Array | None = None) -> Any:
+        return self.module.apply(variables, *inputs, False, rngs=None if noise is None else {"noise": noise})
 
-def blank_observation(leaves: Sequence[LeafSpec], frame_stack: int) -> tuple[jax.Array, ...]:
-    """A batch of one, to initialise a network with."""
-    return tuple(jnp.zeros((1, frame_stack, *leaf.shape), leaf.device_dtype) for leaf in leaves)
-
-
-def _flat(leaf: LeafSpec, frames: jax.Array) -> jax.Array:
-    batch, stack = frames.shape[:2]
-    values = frames.reshape(batch, stack, math.prod(leaf.shape))
-    if leaf.classes:
-        # One comparison makes every element's one-hot code, whatever their sizes.
-        element = np.repeat(np.arange(len(leaf.classes)), leaf.classes)
-        category = np.concatenate([start + np.arange(n) for start, n in zip(leaf.starts, leaf.classes, strict=True)])
-        values = values[..., element] == category.astype(np.int32)
-    return values.reshape(batch, -1).astype(jnp.float32)
+    def train(self, variables: Any, *inputs: Any, key: jax.Array) -> tuple[Any, Any]:
+        """The output with noise, dropout and batch statistics on, and the state that results."""
+        rngs = {"noise": key, "dropout": jax.random.fold_in(key, 1)}
+        outputs, state = self.module.apply(variables, *inputs, True, rngs=rngs, mutable=nn.DenyList("params"))
+        return outputs, {name: state[name] for name in variables if name != "params"}

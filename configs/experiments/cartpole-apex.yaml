@@ -8,6 +8,7 @@ cartpole-apex:
   config:
     num_env_runners: 3
     num_envs_per_env_runner: 8
+    optimizer: {num_replay_buffer_shards: 1}
     model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}
     hiddens: []
     n_step: 5

@@ -5,30 +5,39 @@ from typing import Any
 from headrace.cluster import machine
 from headrace.configs.experiment import Experiment
 
+NO_STOP = "is not set, so the run goes on until it is interrupted."
+
 
 def gpu_shortages(experiment: Experiment) -> list[str]:
     wanted = experiment.settings.num_gpus
-    if not wanted or machine.usable_gpus():
+    if not wanted or experiment.settings.fake_gpus or (found := machine.usable_gpus()) >= wanted:
         return []
     remedy = 'Remove the key to use the CPU, or, with an NVIDIA GPU, install the extra: pip install ".[cuda]".'
-    return [experiment.about("num_gpus", f"is {wanted:g}, and JAX finds 0 GPUs on this machine. {remedy}")]
+    return [experiment.about("num_gpus", f"is {wanted:g}, and JAX finds {found} GPUs on this machine. {remedy}")]
 
 
-def notices_of(experiment: Experiment) -> list[str]:
+def notices_of(experiment: Experiment, on_this_machine: bool = True) -> list[str]:
     runners, cores = experiment.settings.num_env_runners, machine.cores()
-    if runners <= cores:
-        return experiment.notices
-    return [*experiment.notices, experiment.about("num_env_runners", f"{runners} runners will share {cores} cores.")]
+    notices = list(experiment.notices)
+    if on_this_machine and runners > cores:
+        notices.append(experiment.about("num_env_runners", f"{runners} runners will share {cores} cores."))
+    return notices
 
 
 def describe(experiment: Experiment, with_env: bool) -> dict[str, Any]:
-    settings = experiment.settings
-    notices, replay_bytes = notices_of(experiment) + gpu_shortages(experiment), None
+    notices, replay_bytes = experiment.renamings + notices_of(experiment) + gpu_shortages(experiment), None
+    if not experiment.stop:
+        notices.append(experiment.about("stop", NO_STOP))
     if with_env:
-        from headrace.run.preflight import memory_shortages, prepare
+        from headrace.actors.random_play import episode_starts_per_step
+        from headrace.run.preflight import blaming, memory_shortages, prepare
 
         prepared = prepare(experiment)
-        notices, replay_bytes = (notices + memory_shortages(prepared), prepared.plan.replay.layout.expected_bytes)
+        with blaming(experiment):
+            starts_per_row = episode_starts_per_step(prepared.maker)
+        experiment, notices = prepared.experiment, notices + memory_shortages(prepared)
+        replay_bytes = sum(layout.total_bytes(starts_per_row) for layout in prepared.plan.replay.layouts)
+    settings = experiment.settings
     return {
         "name": experiment.name,
         "run": settings.run,
@@ -38,7 +47,7 @@ def describe(experiment: Experiment, with_env: bool) -> dict[str, Any]:
         "derived": {
             "updates_per_env_step": float(settings.updates_per_env_step),
             "updates_per_target_sync": settings.updates_per_target_sync,
-            "replay_ratio": float(settings.updates_per_env_step * settings.train_batch_size),
+            "replay_ratio": settings.replay_ratio,
             "replay_bytes": replay_bytes,
         },
         "notices": notices,

@@ -1,106 +1,186 @@
-"""The run directory: params.json, result.json, progress.csv and TensorBoard events, as Ray Tune writes them."""
+"""The run directory: params.json, the logs and the checkpoints, as Ray Tune lays them out."""
 
-import csv
+import fcntl
 import itertools
 import json
+import logging
 import os
-import re
+import tempfile
+import threading
 import time
+from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from headrace.checkpoint import checkpoints_in
+from headrace.checkpoint import MANIFEST, checkpoints_in
 from headrace.configs import metrics
+from headrace.configs.trials import folder_name
 from headrace.errors import InputError
-from headrace.run.results import Row, nested
+from headrace.places import is_remote, move, place, remove_tree, replace_contents
+from headrace.run import logs
+from headrace.run.results import Row, flat
 
-PARAMS, RESULTS, PROGRESS = "params.json", "result.json", "progress.csv"
+PARAMS, SET_ASIDE = "params.json", "set_aside"
+UPLOAD_EVERY_S = 30.0
+MAX_UNWRITTEN_ROWS = 100_000
 
-
-def default_output(name: str) -> Path:
-    stem = re.sub(r"[^\w-]+", "-", name)[:100] + time.strftime("-%Y%m%d-%H%M%S")
-    candidates = (Path("runs", f"{stem}-{count}" if count > 1 else stem) for count in itertools.count(1))
-    return next(path for path in candidates if not path.exists())
-
-
-def check_unused(path: Path) -> None:
-    existing = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
-    if not existing.is_dir():
-        raise InputError(f"--output: {existing} is a file, not a directory. Choose another path.")
-    if existing == path and (
-        any((path / name).exists() for name in (PARAMS, RESULTS, PROGRESS)) or checkpoints_in(path)
-    ):
-        raise _in_use(path)
+log = logging.getLogger("headrace")
 
 
-def _in_use(path: Path) -> InputError:
-    return InputError(f"--output: {path} already holds a run, which is never overwritten. Choose another directory.")
+def default_output(name: str, parent: str | None) -> Path:
+    stem = folder_name(name) + time.strftime("-%Y%m%d-%H%M%S")
+    names = (f"{stem}-{count}" if count > 1 else stem for count in itertools.count(1))
+    return next(path for name in names if not (path := place(parent or "runs") / name).exists())
+
+
+def holds_a_run(path: Path) -> bool:
+    return any((path / name).exists() for name in (PARAMS, logs.RESULTS, logs.PROGRESS)) or bool(checkpoints_in(path))
+
+
+def check_usable(path: Path, resume: bool) -> None:
+    if not is_remote(path):
+        existing = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+        if not existing.is_dir():
+            raise InputError(f"--output: {existing} is a file, not a directory. Choose another path.")
+        if existing != path:
+            return
+    if (path / MANIFEST).exists():
+        raise InputError(f"--output: {path} is a checkpoint. Give its run directory, or name it as restore.")
+    if not resume and holds_a_run(path):
+        raise InputError(
+            f"--output: {path} already holds a run, which is never overwritten. Add --resume to go on with it, or "
+            "choose another directory."
+        )
 
 
 class RunDirectory:
-    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+    """A store cannot append, so the logs of a run at a URI grow in a temporary folder and are uploaded whole."""
+
+    def __init__(self, path: Path, resume: bool) -> None:
         self.path = path.absolute()
-        self._made_here = not os.path.exists(path)
-        self._files = ExitStack()
-        self._has_rows = False
+        self._made_here = not self.path.exists()
+        self._held = ExitStack()
+        self._columns: list[str] = []
+        self._unwritten: deque[Row] = deque(maxlen=MAX_UNWRITTEN_ROWS)
+        self._lock = threading.Lock()  # the saver's thread flushes too
+        self._flushed_at = time.monotonic()
+        self._failing = False
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            # Exclusive, so that of two runs started together only one gets the directory.
-            with (self.path / PARAMS).open("x", encoding="utf-8") as file:
-                json.dump(config, file, indent=2)
-        except FileExistsError:
-            raise _in_use(path) from None
-        except OSError as error:
-            raise InputError(f"--output: {path} cannot be written: {error.strerror}. Choose another path.") from None
+            if is_remote(self.path):
+                self._logs = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="headrace-logs-")))
+            else:
+                self._logs = self.path
+                self._take_lock()
+            check_usable(path, resume)
+        except BaseException as error:
+            self._held.close()
+            if isinstance(error, OSError):
+                raise InputError(f"--output: {path} cannot be written: {error}. Choose another path.") from None
+            raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._files.close()
-        if not self._has_rows and not checkpoints_in(self.path):
-            # Nothing was recorded, so the same command may be tried again.
-            with suppress(OSError):
-                (self.path / PARAMS).unlink()
-                if self._made_here:
+        with self._held, suppress(OSError):
+            self.flush()
+            if not any(
+                each.exists() for each in (self.path / logs.RESULTS, self.path / SET_ASIDE, *checkpoints_in(self.path))
+            ):
+                # Nothing was recorded, so the same command may be tried again.
+                (self.path / PARAMS).unlink(missing_ok=True)
+                if self._made_here and not is_remote(self.path):
                     self.path.rmdir()
 
+    def begin(self, config: dict[str, Any], last: Row | None) -> None:
+        """Start, or go back to the row of a checkpoint. What is newer moves to `set_aside`."""
+        self.flush()
+        iteration, file = last[metrics.ITERATION] if last else 0, self.path / logs.RESULTS
+        written = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+        rows = list(itertools.takewhile(lambda row: row and row[metrics.ITERATION] <= iteration, map(_parsed, written)))
+        newer = [path for path in checkpoints_in(self.path) if int(path.name.partition("_")[2]) > iteration]
+        if newer or len(rows) < len(written):
+            aside = next(path for n in itertools.count(1) if not (path := self.path / SET_ASIDE / str(n)).exists())
+            replace_contents(aside / logs.RESULTS, b"".join(written[len(rows) :]))
+            for path in newer:
+                move(path, aside / path.name)
+            log.info(
+                f"{len(written) - len(rows)} newer rows and {len(newer)} newer checkpoints are set aside in {aside}."
+            )
+        for path in self.path.glob(".checkpoint_*.partial"):
+            remove_tree(path)
+        replace_contents(self.path / PARAMS, json.dumps(config, indent=2).encode())
+        if last and (not rows or rows[-1][metrics.ITERATION] < iteration):
+            rows.append(last)
+        self._columns = []
+        self._unwritten.clear()
+        if rows:
+            self._rewrite(rows)
+        else:
+            for name in logs.LOGS:
+                (self._logs / name).unlink(missing_ok=True)
+                (self.path / name).unlink(missing_ok=True)
+
     def write(self, row: Row) -> None:
-        if not self._has_rows:
-            self._open(list(row))
-        self._results.write(json.dumps(nested(row), allow_nan=False) + "\n")
-        self._table.writerow(row)
-        self._events.write(row)
+        self._unwritten.append(row)
+        self.flush(upload=time.monotonic() - self._flushed_at > UPLOAD_EVERY_S)
 
-    def _open(self, columns: list[str]) -> None:
-        self._has_rows = True
-        self._results, progress = (
-            self._files.enter_context((self.path / name).open("w", encoding="utf-8", newline="", buffering=1))
-            for name in (RESULTS, PROGRESS)
-        )
-        self._table = csv.DictWriter(progress, columns)
-        self._table.writeheader()
-        self._events = EventFile(self.path)
-        self._files.callback(self._events.close)
+    def flush(self, upload: bool = True) -> None:
+        """On a full disk the rows wait in memory, and the run goes on."""
+        with self._lock:
+            try:
+                while self._unwritten:
+                    self._append(self._unwritten[0])
+                    self._unwritten.popleft()
+                if upload and self._logs != self.path and self._columns:
+                    self._flushed_at = time.monotonic()
+                    for name in logs.LOGS:
+                        replace_contents(self.path / name, (self._logs / name).read_bytes())
+                self._failing = False
+            except OSError as error:
+                if not self._failing:
+                    log.warning(
+                        f"The logs in {self.path} cannot be written: {error}. Their rows are kept until they can."
+                    )
+                self._failing = True
+
+    def _append(self, row: Row) -> None:
+        if not row.keys() <= set(self._columns):
+            # A new key needs a new header in progress.csv.
+            written = (self._logs / logs.RESULTS).read_bytes().splitlines() if self._columns else []
+            self._rewrite([*map(_parsed, written), row])
+            return
+        with ExitStack() as undo:
+            for name, line in logs.lines(row, self._columns).items():
+                undo.callback(os.truncate, self._logs / name, (self._logs / name).stat().st_size)
+                with (self._logs / name).open("ab") as file:
+                    file.write(line)
+            undo.pop_all()
+
+    def _rewrite(self, rows: list[Row]) -> None:
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        parts = [logs.headers(columns), *(logs.lines(row, columns) for row in rows)]
+        for name in reversed(logs.LOGS):
+            replace_contents(self._logs / name, b"".join(part[name] for part in parts))
+        self._columns = columns
+
+    def _take_lock(self) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        self._held.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"--output: {self.path} is in use by a run that is still going. Choose another.") from None
+        except OSError:
+            pass  # a file system without locks
 
 
-class EventFile:
-    """One event for a whole row, written at once: no thread, no queue, and nothing to lose in a crash."""
-
-    def __init__(self, directory: Path) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import RecordWriter
-
-        self._event = Event
-        self._writer = RecordWriter(str(directory / f"events.out.tfevents.{int(time.time())}.headrace"))
-        self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-
-    def write(self, row: Row) -> None:
-        values = [{"tag": key, "simple_value": value} for key, value in row.items() if value is not None]
-        event = self._event(wall_time=time.time(), step=row[metrics.STEPS], summary={"value": values})
-        self._writer.write(event.SerializeToString())
-        self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()
+def _parsed(line: bytes) -> Row:
+    """Nothing, for a line that a crash has cut short."""
+    try:
+        row = flat(json.loads(line))
+    except (ValueError, AttributeError):
+        return {}
+    return row if metrics.ITERATION in row and metrics.CLOCK in row else {}

@@ -1,118 +1,188 @@
-"""The driver's loop: iterations, results, stopping and checkpoints."""
+"""The driver's loop over one pipeline: iterations, evaluations, stopping and checkpoints."""
 
+import ast
 import logging
-import shutil
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoint import checkpoints_in, writing_checkpoint
+from headrace.buffer.refit import fits_as_it_is
+from headrace.checkpoint import Checkpoint
 from headrace.configs import metrics
-from headrace.configs.experiment import Experiment
 from headrace.messages import Status
 from headrace.run.directory import RunDirectory
 from headrace.run.interrupts import Interrupts
-from headrace.run.pipeline import Pipeline
-from headrace.run.plan import Plan
-from headrace.run.progress import Progress
-from headrace.run.results import Row, nested, reached, result_row
+from headrace.run.pipeline import PendingEvaluation, Pipeline
+from headrace.run.preflight import Prepared
+from headrace.run.results import Row, evaluation_row, reached, result_row
+from headrace.run.saver import Saver
+
+WAIT_S = 0.1
+RESTARTS = "fault_tolerance/num_remote_worker_restarts"
 
 log = logging.getLogger("headrace")
 
 
-@dataclass(frozen=True)
-class Result:
-    path: Path  # the run directory
-    checkpoint: Path  # the final one
-    metrics: dict[str, Any]  # the last row of result.json
-
-
 class Driver:
     def __init__(
-        self, experiment: Experiment, plan: Plan, pipeline: Pipeline, directory: RunDirectory, interrupts: Interrupts
+        self,
+        prepared: Prepared,
+        pipeline: Pipeline,
+        directory: RunDirectory,
+        interrupts: Interrupts,
+        start: Checkpoint | None,
+        restores: int,
     ) -> None:
-        self._experiment, self._plan, self._settings = experiment, plan, plan.settings
+        self._experiment, self._plan, self._settings = prepared.experiment, prepared.plan, prepared.plan.settings
         self._pipeline, self._directory, self._interrupts = pipeline, directory, interrupts
-        self._iteration = 1
-        self._began = self._iteration_began = time.monotonic()
-        self._before = Status()
+        self._checkpoints = self._experiment.options.checkpoint_config
+        linkable = start.files if start and fits_as_it_is(start.shards(), self._plan.replay.layouts) else None
+        self.saver = Saver(directory, self._checkpoints, linkable)
 
-    def run(self) -> Result:
-        stop, every = self._experiment.stop, self._experiment.checkpoints.checkpoint_frequency
-        with Progress(stop, envs_run_here=not self._settings.num_env_runners) as progress:
-            while True:
-                status = self._iterate(progress)
-                row = self._row(status)
-                saving = every and self._iteration % every == 0
-                last = False
-                if saving or self._interrupts.received or reached(row, stop):
-                    # Steps that were under way change the row, so a stop is decided on the one that is logged.
-                    status = self._pipeline.settle(hurry=bool(self._interrupts.received))
-                    row = self._row(status)
-                    last = bool(self._interrupts.received or reached(row, stop))
-                self._directory.write(row)
-                self._before, self._iteration_began = status, time.monotonic()
-                if saving or last:
-                    self._save(row, status)
-                if last:
-                    progress.show(row, last=True)
-                    break
-                self._iteration += 1
-        checkpoint = checkpoints_in(self._directory.path)[-1]
-        key = reached(row, stop)
-        log.info(f"{f'Reached {key} >= {stop[key]}' if key else 'Interrupted'}. Checkpoint: {checkpoint}")
-        return Result(self._directory.path, checkpoint, nested(row))
+        self.row: Row = start.manifest["result"] if start else {}  # the last that was logged
+        self.checkpoint: Path | None = start.path if start and start.path.parent.absolute() == directory.path else None
+        self.finished = False
+        self._restores, self._earlier_restarts = restores, self.row.get(RESTARTS, 0)
+        self._before = pipeline.settle(hurry=False)
+        self._iteration_began = time.monotonic()
+        self._pending: PendingEvaluation | None = None
+        self._evaluated = evaluation_row(None) if self._settings.evaluators else {}
+        self._evaluated = {key: self.row.get(key) for key in self._evaluated}
 
-    def _iterate(self, progress: Progress) -> Status:
-        """Train until the iteration has its steps and its seconds, or a limit or a signal cuts it short."""
-        step_limit, time_limit = self._plan.replay.pace.step_limit, self._experiment.stop.get(metrics.TIME)
-        enough = self._before.env_steps + max(1, self._settings.min_sample_timesteps_per_iteration)
+    def step(self, show: Callable[[Callable[[], Row]], None], then_rest: bool = False) -> Row:
+        """One iteration. With `then_rest` nothing happens, and no time counts, until the next."""
+        if then_rest:
+            self._iteration_began = time.monotonic()
+        stop, iteration = self._experiment.stop, self.row.get(metrics.ITERATION, 0) + 1
+        status = self._iterate(show)
+        if then_rest:
+            status = self._pipeline.settle(hurry=False)
+        if self._settings.evaluators:
+            self._evaluate(status, _is_due(iteration, self._settings.evaluation_interval), wait=then_rest)
+        row = self._row(status)
+        if self._interrupts.received or reached(row, stop):
+            # Steps that were under way change the row, so a stop is decided on the one that is logged.
+            status = self._pipeline.settle(hurry=bool(self._interrupts.received))
+            if self._settings.evaluators and not self._interrupts.received:
+                self._evaluate(status, due=True, wait=True)
+            row = self._row(status)
+            self.finished = bool(self._interrupts.received or reached(row, stop))
+        self._directory.write(row)
+        self.row, self.checkpoint = row, None
+        self._before, self._iteration_began = status, time.monotonic()
+        if self.finished or _is_due(iteration, self._checkpoints.checkpoint_frequency):
+            self.save(at_rest=self.finished or then_rest)
+        self.saver.is_free(wait_s=0)
+        return row
+
+    def save(self, at_rest: bool) -> Path:
+        """A checkpoint of the last iteration. At rest it is complete on return; else training goes on meanwhile."""
+        if not self.checkpoint:
+            self._wait_until(lambda: self.saver.is_free(WAIT_S))
+            key, row = self._checkpoints.checkpoint_score_attribute, self.row
+            snapshot = self._pipeline.snapshot(self._settings.store_buffer_in_checkpoints, at_rest)
+            stale = (
+                key in self._evaluated
+                and row["evaluation/num_updates_lifetime"] != snapshot.tally.counts["limiter"]["updates"]
+            )
+            # A score from evaluation must be that of these very weights.
+            own = (
+                self._pipeline.evaluate(row[metrics.STEPS], snapshot.policy)
+                if stale and not self._interrupts.received
+                else None
+            )
+
+            def score() -> float | None:
+                return evaluation_row(own.result())[key] if own and key else None if stale else row.get(key or "")
+
+            path = self.saver.start(self._manifest(), snapshot, score)
+            if not at_rest:
+                return path
+            self._wait_until(lambda: self.saver.is_free(WAIT_S, must_have_worked=True))
+            self.checkpoint = path
+        return self.checkpoint
+
+    def _iterate(self, show: Callable[[Callable[[], Row]], None]) -> Status:
+        """Train until the iteration has its steps, updates and seconds, or a limit or a signal cuts it short."""
+        settings, step_limit = self._settings, self._plan.replay.pace.step_limit
+        seconds_left = self._experiment.stop.get(metrics.TIME, float("inf")) - self.row.get(metrics.TIME, 0)
+        enough = self._before.env_steps + max(1, settings.min_sample_timesteps_per_iteration)
         enough = enough if step_limit is None else min(enough, step_limit)
         status = self._before
         while True:
             status = self._pipeline.advance(enough if status.env_steps < enough else step_limit)
-            now = time.monotonic()
-            if progress.due:
-                progress.show(self._row(status))
-            long_enough = now - self._iteration_began >= (self._settings.min_time_s_per_iteration or 0)
-            if (
-                (long_enough and status.env_steps >= enough)
-                or (step_limit is not None and status.env_steps >= step_limit)
-                or (time_limit is not None and now - self._began >= time_limit)
-                or self._interrupts.received
-            ):
+            seconds = time.monotonic() - self._iteration_began
+            show(lambda status=status: self._row(status))  # type: ignore[misc]
+            trained = (status.updates - self._before.updates) * settings.train_batch_size
+            complete = (
+                status.env_steps >= enough
+                and seconds >= (settings.min_time_s_per_iteration or 0)
+                and trained >= settings.min_train_timesteps_per_iteration
+            )
+            at_limit = seconds >= seconds_left or (step_limit is not None and status.env_steps >= step_limit)
+            if complete or at_limit or self._interrupts.received:
                 return status
 
+    def _evaluate(self, status: Status, due: bool, wait: bool) -> None:
+        """An evaluation that falls due while one is under way is skipped, unless the driver is to wait for it."""
+
+        def collect() -> None:
+            if wait:
+                self._wait_until(
+                    lambda: bool(self._interrupts.received) or not self._pending or self._pending.done(WAIT_S)
+                )
+            if self._pending and self._pending.done(0):
+                if evaluation := self._pending.result():
+                    self._evaluated = evaluation_row(evaluation)
+                    if evaluation.cut_short:
+                        log.warning("An evaluation was cut short by evaluation_sample_timeout_s.")
+                self._pending = None
+
+        collect()
+        if due and not self._pending and self._evaluated["evaluation/num_updates_lifetime"] != status.updates:
+            self._pending = self._pipeline.evaluate(status.env_steps, self._pipeline.published())
+            collect()
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            self._pipeline.watch()
+
     def _row(self, status: Status) -> Row:
-        now = time.monotonic()
+        seconds = time.monotonic() - self._iteration_began
         return {
-            metrics.ITERATION: self._iteration,
-            metrics.TIME: now - self._began,
-            **result_row(self._before, status, now - self._iteration_began, self._settings.train_batch_size),
+            metrics.ITERATION: self.row.get(metrics.ITERATION, 0) + 1,
+            metrics.TIME: self.row.get(metrics.TIME, 0) + seconds,
+            metrics.CLOCK: time.time(),
+            **result_row(self._before, status, seconds, self._settings.train_batch_size),
             "learners/compile_time_s": self._pipeline.compile_time_s,
-            "fault_tolerance/num_remote_worker_restarts": self._pipeline.restarts,
+            RESTARTS: self._earlier_restarts + self._pipeline.restarts,
+            "fault_tolerance/num_healthy_workers": self._pipeline.healthy_runners,
+            "fault_tolerance/num_restores": self._restores,
+            **self._evaluated,
         }
 
-    def _save(self, row: Row, status: Status) -> None:
-        manifest = {
+    def _manifest(self) -> dict[str, Any]:
+        directory = self._experiment.directory
+        return {
+            "iteration": self.row[metrics.ITERATION],
             "run": self._settings.run,
             "config": self._experiment.config_json(),
+            "env_config_literal": _literal(self._settings.env_config),
+            "source_directory": str(directory or Path.cwd()),
             "specs": self._plan.specs.to_json(),
             "seed": self._plan.seed,
-            "result": row,
-            "steps_since_warm_up": status.steps_since_warm_up,
-            "recent_episodes": status.recent_episodes,
-            "replay": [],
+            "result": self.row,
         }
-        with writing_checkpoint(self._directory.path, self._iteration, manifest) as checkpoint:
-            for name, arrays in self._pipeline.snapshot().items():
-                checkpoint.files.write_arrays(f"{name}.safetensors", arrays)
-            if self._settings.store_buffer_in_checkpoints:
-                entry, listing = self._pipeline.save_replay(checkpoint.files.directory)
-                checkpoint.manifest["replay"].append(entry)
-                checkpoint.files.listing.update(listing)
-        if keep := self._experiment.checkpoints.num_to_keep:
-            for old in checkpoints_in(self._directory.path)[:-keep]:
-                # Renamed first, so that a half-deleted one never looks like a checkpoint.
-                shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))
+
+
+def _is_due(iteration: int, every: int | None) -> bool:
+    return bool(every and iteration % every == 0)
+
+
+def _literal(value: Any) -> str | None:
+    """JSON would turn tuples into lists and whole-number keys into strings, and an env may mind."""
+    try:
+        return repr(value) if ast.literal_eval(repr(value)) == value else None
+    except (ValueError, SyntaxError, TypeError):
+        return None

@@ -1,32 +1,57 @@
-"""The three roles taking turns in this process, with nothing left to the clock."""
+"""The roles taking turns in this process, with nothing left to the clock."""
 
-from pathlib import Path
-from typing import Any, Self
-
-import numpy as np
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
 
 from headrace.actors.envs import EnvMaker
+from headrace.actors.evaluator import Evaluation
+from headrace.buffer.refit import refit
 from headrace.buffer.service import ReplayService
-from headrace.checked_files import Listing
-from headrace.messages import Status
+from headrace.buffer.shard import Shard
+from headrace.checkpoint import LEARNER, Checkpoint
+from headrace.cluster import machine
+from headrace.messages import Published, Status
+from headrace.run.pipeline import Snapshot
 from headrace.run.plan import Plan
+
+
+@dataclass
+class Evaluated:
+    evaluation: Evaluation
+
+    def done(self, wait_s: float) -> bool:
+        return True
+
+    def result(self) -> Evaluation:
+        return self.evaluation
 
 
 class InProcessPipeline:
     restarts = 0
+    healthy_runners = 1
 
-    def __init__(self, plan: Plan, maker: EnvMaker) -> None:
+    def __init__(self, plan: Plan, maker: EnvMaker, start: Checkpoint | None) -> None:
+        machine.limit_gpu_memory(plan.settings)
         self.learner = plan.make_learner()
-        self.compile_time_s, self.device = self.learner.compile_time_s, self.learner.device.device_kind
-        self.replay = ReplayService(plan.replay)
+        self.compile_time_s, self.device = self.learner.compile_time_s, self.learner.placement.name
+        self.replay = ReplayService(plan.replay, Shard(plan.replay, 0))
+        if start:
+            self._restore(start)
         self.replay.report(self.learner.first_report())
-        self.runner = plan.make_runner(maker, 0)
+        with ExitStack() as envs:
+            self.runner = plan.make_runner(maker, 0)
+            envs.callback(self.runner.close)
+            if plan.settings.evaluators:
+                self._evaluator = plan.make_evaluator(maker, 0)
+                envs.callback(self._evaluator.close)
+            self._envs = envs.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.runner.close()
+        self._envs.close()
 
     def advance(self, until_steps: int | None) -> Status:
         if until_steps is not None:
@@ -36,13 +61,29 @@ class InProcessPipeline:
         self.replay.limiter.step_limit = self.replay.plan.pace.step_limit
         return self.settle()
 
+    def watch(self) -> None:
+        """Nothing runs behind the driver's back."""
+
     def settle(self, hurry: bool = False) -> Status:
         while draw := self.replay.draw(flush=True):
             self.replay.report(self.learner.train(draw))
         return self.replay.status()
 
-    def snapshot(self) -> dict[str, dict[str, np.ndarray]]:
-        return self.learner.snapshot()
+    def snapshot(self, with_replay: bool, at_rest: bool) -> Snapshot:
+        shards = [self.replay.shard.table.contents()] if with_replay else []
+        return Snapshot(self.learner.snapshot(), self.published(), self.replay.tally(), shards)
 
-    def save_replay(self, directory: Path) -> tuple[dict[str, Any], Listing]:
-        return self.replay.save(directory)
+    def published(self) -> Published:
+        return self.replay.published()
+
+    def evaluate(self, env_steps: int, policy: Published) -> Evaluated:
+        return Evaluated(self._evaluator.play_as_configured(policy, env_steps))
+
+    def _restore(self, start: Checkpoint) -> None:
+        self.learner.restore(start.files.read_arrays(LEARNER))
+        table, saved = self.replay.shard.table, start.shards()
+        for chunks, index in refit(saved, [table.layout]) if saved else ():
+            for number, chunk in chunks:
+                table.restore_chunk(number, chunk)
+            table.restore_index(index)
+        self.replay.restore(start.tally(), has_rows=table.size > 0)

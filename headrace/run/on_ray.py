@@ -1,60 +1,48 @@
-"""The three roles as Ray actors, all working at once. The driver only starts and watches them."""
+"""The roles as Ray actors, all working at once. The driver only starts and watches them."""
 
 import logging
 import time
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from headrace.actors.envs import EnvMaker
-from headrace.buffer.actor import ReplayActor
-from headrace.checked_files import Listing
-from headrace.cluster.supervision import RestartRecord, StallWatch
-from headrace.errors import EnvError, InputError, RunError
-from headrace.messages import Status
+from headrace.buffer.refit import refit
+from headrace.checkpoint import LEARNER, Checkpoint
+from headrace.cluster import local, placement
+from headrace.cluster.shipping import Surroundings
+from headrace.cluster.supervision import StallWatch
+from headrace.errors import InputError, RoleLost, RunError
+from headrace.messages import Published, Status
+from headrace.run.pipeline import Snapshot
 from headrace.run.plan import Plan
-from headrace.run.ray_roles import REPLAY_TIMEOUT_S, LearnerActor, RunnerActor
+from headrace.run.ray_calls import POLL_S, answer, is_ready
+from headrace.run.ray_evaluators import Evaluators, Playing
+from headrace.run.ray_roles import EvaluatorActor, FirstShard, LearnerActor, OtherShard, RunnerActor
+from headrace.run.ray_runners import Runners
 
-POLL_S = 0.25
 HURRY_S = 5.0  # how long a run that was told to stop waits for a runner
-CLOSE_S = 5.0
-RESOURCE_WAIT_S = 10.0
+START_POLL_S = 0.05
 
 log = logging.getLogger("headrace")
 
 
-@dataclass
-class Slot:
-    """One runner's place in the run, filled by one actor after another."""
-
-    index: int
-    record: RestartRecord
-    incarnation: int = 0
-    actor: Any = None  # None while it waits to be replaced
-    call: Any = None  # `start`, then `run`
-    starting: bool = False
-    due_at: float = 0.0  # when to replace it if it is empty, or to give up on it if it is starting
-
-    @property
-    def name(self) -> str:
-        return f"runner {self.index + 1}"
-
-
 class RayPipeline:
-    def __init__(self, plan: Plan, maker: EnvMaker, gpus: float) -> None:
-        self._plan, self._settings, self._gpus = plan, plan.settings, gpus
+    def __init__(self, plan: Plan, maker: EnvMaker, start: Checkpoint | None, gpus: float, joined: bool) -> None:
+        self._plan, self._settings, self._start_from, self._gpus = plan, plan.settings, start, gpus
         self._pickled_maker = ray.cloudpickle.dumps(maker)
-        self._slots = [Slot(index, RestartRecord(plan.settings)) for index in range(plan.settings.runners)]
+        self._surroundings = Surroundings.here(ship=joined or len(placement.alive_nodes()) > 1)
+        # A Ray that was started for runs of this program alone needs no bookkeeping of its CPUs.
+        self._reserves = not local.is_started_for_runs()
+        self._needs = placement.Needs.of(plan.settings, gpus)
         self._stalls = StallWatch(plan.settings.stall_timeout_s)
-        self._status = Status()
         self._supervised_at = 0.0
-        self.replay: Any = None
-        self.learner: Any = None
-        self._learning: Any = None
+        self._actors = ExitStack()
+        self.shards: list[Any] = []
 
     def __enter__(self) -> Self:
         try:
@@ -65,148 +53,198 @@ class RayPipeline:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.replay:
-            self.replay.close.remote()
-        # Runners close their envs as their loops end.
-        if loops := [slot.call for slot in self._slots if slot.actor and not slot.starting]:
-            ray.wait(loops, num_returns=len(loops), timeout=CLOSE_S)
-        for actor in filter(None, [self.learner, self.replay, *(slot.actor for slot in self._slots)]):
-            ray.kill(actor)
+        if self.shards:
+            self.shards[0].close.remote()
+        self._actors.close()
 
     @property
     def restarts(self) -> int:
-        return sum(slot.record.restarts for slot in self._slots)
+        return sum(slot.record.restarts for slot in self.runners.slots)
+
+    @property
+    def healthy_runners(self) -> int:
+        return self.runners.count("running")
 
     def advance(self, until_steps: int | None) -> Status:
-        return self._watch(self.replay.advance.remote(until_steps, POLL_S))
+        return self._status_from(self.shards[0].advance.remote(until_steps, POLL_S))
+
+    def watch(self) -> None:
+        self._status_from(self.shards[0].status.remote(), stall_is_excused=True)
 
     def settle(self, hurry: bool) -> Status:
         began = time.monotonic()
-        while not (status := self._watch(self.replay.settle.remote(POLL_S))).idle:
+        while not (status := self._status_from(self.shards[0].settle.remote(POLL_S))).idle:
             if hurry and time.monotonic() - began > HURRY_S:
                 for index in status.collecting_for_s:
-                    log.warning(f"Stopping without the last steps of {self._slots[index].name}, which is still busy.")
-                    self._vacate(self._slots[index])
-                    self._slots[index].due_at = float("inf")
+                    self.runners.abandon(index)
+        self._stalls.forgive()
         return status
 
-    def snapshot(self) -> dict[str, dict[str, np.ndarray]]:
-        return self._get(self.learner.snapshot.remote(), "the learner")
+    def snapshot(self, with_replay: bool, at_rest: bool) -> Snapshot:
+        first = self.shards[0]
+        while self._status_from(first.freeze.remote(POLL_S)).updates_in_flight:
+            continue
+        arrays, tally = self.learner.snapshot.remote(), first.tally.remote()
+        shards = self._from_replay([shard.contents.remote() for shard in self.shards]) if with_replay else []
+        shards = [each._replace(chunks=_Fetched(dict(each.chunks), self._settings.stall_timeout_s)) for each in shards]
+        snapshot = Snapshot(self._from_learner(arrays), self.published(), self._from_replay(tally), shards)
+        if not at_rest:
+            self._from_replay(first.advance.remote(None, 0))
+        return snapshot
 
-    def save_replay(self, directory: Path) -> tuple[dict[str, Any], Listing]:
-        return self._get(self.replay.save.remote(directory), "the replay actor", REPLAY_TIMEOUT_S)
+    def published(self) -> Published:
+        policy = self._from_replay(self.shards[0].published.remote())
+        if isinstance(vector := policy.weights.vector, ray.ObjectRef):
+            vector = self._from_learner(vector)
+        return policy._replace(weights=policy.weights._replace(vector=vector))
+
+    def evaluate(self, env_steps: int, policy: Published) -> Playing:
+        return self._evaluators.evaluate(policy, env_steps)
 
     def _start(self) -> None:
-        self._check_resources()
-        # A thread for each runner, for a replaced one's last call, and for the learner's two and the driver's.
-        threads = 2 * len(self._slots) + 4
-        self.replay = ray.remote(ReplayActor).options(num_cpus=0, max_concurrency=threads).remote(self._plan.replay)
-        self.learner = ray.remote(LearnerActor).options(num_cpus=1, num_gpus=self._gpus, max_concurrency=2).remote()
-        learner_started = self.learner.start.remote(self._plan, self.replay)
-        for slot in self._slots:
-            self._fill(slot)
-        starting = {learner_started: "the learner"} | {slot.call: slot.name for slot in self._slots}
+        plan, saved = self._plan, self._start_from
+        room = placement.Room() if self._reserves and not placement.in_placement_group() else None
+        resources = self._needs.learner if self._reserves else {"GPU": self._gpus}
+        options = placement.actor_options(resources, placement.beside(self._surroundings.node))
+        self.learner = self._own(
+            ray.remote(LearnerActor).options(max_concurrency=2, **options).remote(self._surroundings)
+        )
+        placed = self.learner.whereabouts.remote()
+        self.runners = Runners(plan, self._pickled_maker, lambda: self._acting_actor(RunnerActor))
+        wanted = self._needs.runners
+        if room:
+            # The learner goes first, so that runners cannot take its place.
+            wanted = self._wait_for_room(room, placed)
+        node = self._from_learner(placed).node if self._reserves else self._surroundings.node
+        self._start_shards(node)
+        self._actors.callback(self.runners.close)
+        self._evaluators = Evaluators(plan, self._pickled_maker, lambda: self._acting_actor(EvaluatorActor))
+        self._actors.callback(self._evaluators.close)
+        self.runners.supervise(Status())
+
+        learner_at = self._from_learner(placed)
+        started = self.learner.start.remote(plan, self._gpus > 0, saved.files.read_arrays(LEARNER) if saved else None)
         deadline = time.monotonic() + self._settings.env_runner_restore_timeout_s
-        while starting:
-            for call in ray.wait(list(starting), timeout=POLL_S)[0]:
-                self._get(call, starting.pop(call))
-            if starting and time.monotonic() > deadline:
-                raise RunError(f"{', '.join(starting.values())} did not start within env_runner_restore_timeout_s.")
-        self.compile_time_s, self.device = ray.get(learner_started)
+        while self.runners.count("pending") > self._needs.runners - wanted and not is_ready(started):
+            self._wait_for_runners(deadline)
+        if saved:
+            self._restore_replay(saved)
+        while self.runners.count("ready") < wanted or not is_ready(started):
+            if is_ready(started):
+                self._from_learner(started)
+            self._wait_for_runners(deadline, started)
+        self.compile_time_s, self.device = self._from_learner(started)
+        self._from_learner(self.learner.publish.remote(self.shards))
+        for call in self._evaluators.started:
+            answer(call, "the evaluator", self._settings.env_runner_restore_timeout_s)
+        self._tell_whereabouts(learner_at)
         self._learning = self.learner.run.remote()
-        for slot in self._slots:
-            self._run(slot)
+        self.runners.release(self.shards)
 
-    def _check_resources(self) -> None:
-        """A Ray that the program started itself may be too small, and actors would then wait for ever."""
-        runners, deadline = len(self._slots), time.monotonic() + RESOURCE_WAIT_S
-        while True:
-            total, free = ray.cluster_resources(), ray.available_resources()
-            fits = [each.get("CPU", 0) >= runners + 1 and each.get("GPU", 0) >= self._gpus for each in (total, free)]
-            if all(fits):
-                return
-            if not fits[0] or time.monotonic() > deadline:
-                raise InputError(
-                    f"num_env_runners: the run needs {runners + 1} CPUs ({runners} for runners + 1 for the learner) "
-                    f"and {self._gpus:g} GPUs. Ray has {total.get('CPU', 0):g} CPUs and {total.get('GPU', 0):g} GPUs, "
-                    f"of which {free.get('CPU', 0):g} and {free.get('GPU', 0):g} are free. Ask for fewer, or add nodes."
-                )
-            time.sleep(POLL_S)
+    def _wait_for_room(self, room: placement.Room, learner_placed: Any) -> int:
+        """How many runners the run starts with. Actors that wait for room are what makes a cluster grow."""
+        needs, timeout_s = self._needs, self._settings.resource_timeout_s
+        deadline, told = time.monotonic() + timeout_s, False
+        with ExitStack() as on_failure:
+            on_failure.callback(self.runners.close)
+            while (fitting := needs.runners_that_fit(now := room.now())) < needs.runners:
+                if time.monotonic() > deadline:
+                    if 2 * fitting < needs.runners:
+                        raise InputError(f"after {timeout_s:g} s (resource_timeout_s), {needs.shortage(now)}.")
+                    log.warning(f"Starting with {fitting} of {needs.runners} runners: {needs.shortage(now)}.")
+                    break
+                if not told:
+                    log.warning(f"Waiting up to {timeout_s:g} s: {needs.shortage(now)}.")
+                    told = True
+                if is_ready(learner_placed):
+                    self.runners.supervise(Status())
+                time.sleep(POLL_S)
+            on_failure.pop_all()
+        return fitting
 
-    def _fill(self, slot: Slot) -> None:
-        slot.actor = ray.remote(RunnerActor).options(num_cpus=1).remote()
-        slot.call = slot.actor.start.remote(self._plan, self._pickled_maker, slot.index, slot.incarnation)
-        slot.starting, slot.due_at = True, time.monotonic() + self._settings.env_runner_restore_timeout_s
+    def _start_shards(self, node: str) -> None:
+        replay = self._plan.replay
+        if self._reserves and (store := placement.object_store_bytes(node)) < self._plan.store_bytes_needed:
+            raise InputError(
+                f"replay_buffer_config.capacity: {replay.layout.capacity:,} transitions need an object store of "
+                f"{self._plan.store_bytes_needed:,} bytes, and the learner's node has one of {store:,.0f}. Lower the "
+                "capacity, or start that node with a larger --object-store-memory."
+            )
+        # A thread for each runner, for a replaced one's last call, and for the learner's two and the driver's.
+        options = placement.actor_options({}, placement.beside(node)) | {"max_concurrency": 2 * replay.pace.runners + 4}
+        self.shards.append(self._own(ray.remote(FirstShard).options(**options).remote(replay)))
+        for index in range(1, replay.shards):
+            self.shards.append(self._own(ray.remote(OtherShard).options(**options).remote(replay, index)))
 
-    def _run(self, slot: Slot) -> None:
-        slot.call, slot.starting = slot.actor.run.remote(self.replay), False
+    def _restore_replay(self, start: Checkpoint) -> None:
+        saved, rows = start.shards(), 0
+        for shard, (chunks, index) in zip(
+            self.shards, refit(saved, self._plan.replay.layouts) if saved else (), strict=False
+        ):
+            for number, chunk in chunks:
+                self._from_replay(shard.restore_chunk.remote(number, chunk))
+            self._from_replay(shard.restore_index.remote(index))
+            rows += len(index.rows)
+        self._from_replay(self.shards[0].restore.remote(start.tally(), rows > 0))
 
-    def _vacate(self, slot: Slot) -> bool:
-        """Returns whether the runner had made a step."""
-        ray.kill(slot.actor)
-        slot.actor = slot.call = None
-        slot.incarnation += 1
-        return self._get(self.replay.forget.remote(slot.index), "the replay actor")
+    def _wait_for_runners(self, deadline: float, *others: Any) -> None:
+        if time.monotonic() > deadline:
+            late = [slot.name for slot in self.runners.slots if slot.phase != "ready"] or ["the learner"]
+            raise RunError(f"{', '.join(late)} did not start within env_runner_restore_timeout_s.")
+        calls = self.runners.calls() or others
+        ray.wait(list(calls), timeout=START_POLL_S) if calls else time.sleep(START_POLL_S)
+        self.runners.supervise(Status())
 
-    def _watch(self, status_call: Any) -> Status:
-        self._status = status = self._get(status_call, "the replay actor")
+    def _tell_whereabouts(self, learner: placement.Whereabouts) -> None:
+        shards = self._from_replay([shard.whereabouts.remote() for shard in self.shards])
+        runners = [slot.where for slot in self.runners.slots if slot.where]
+        hosts = Counter(where.host for where in runners)
+        spread = ", ".join(map(str, runners) if len(runners) <= 8 else (f"{host} x {n}" for host, n in hosts.items()))
+        log.info(f"Learner on {learner}. Replay on {', '.join(map(str, shards))}. Runners on {spread}.")
+
+    def _acting_actor(self, role: type) -> Any:
+        options = placement.actor_options(self._needs.runner, "SPREAD") if self._reserves else {"num_cpus": 0}
+        return ray.remote(role).options(**options).remote(self._surroundings, self._settings.num_cpus_per_env_runner)
+
+    def _own(self, actor: Any) -> Any:
+        self._actors.callback(ray.kill, actor)
+        return actor
+
+    def _status_from(self, call: Any, stall_is_excused: bool = False) -> Status:
+        status = self._from_replay(call)
+        for counts in self._from_replay([shard.counts.remote() for shard in self.shards[1:]]):
+            status.replay = {name: total + counts[name] for name, total in status.replay.items()}
         now = time.monotonic()
         if now - self._supervised_at >= POLL_S:
             self._supervised_at = now
-            self._supervise(now)
+            if is_ready(self._learning):
+                self._from_learner(self._learning)
+                raise RoleLost("the learner's loop has ended.")
+            self.runners.supervise(status)
+            restarting = not self.runners.count("running", "pending")
+            unplaced = [slot.name for slot in self.runners.slots if slot.phase == "pending"]
+            self._stalls.check(status, now, stall_is_excused or restarting, unplaced)
         return status
 
-    def _supervise(self, now: float) -> None:
-        calls = [self._learning, *(slot.call for slot in self._slots if slot.actor)]
-        ended = ray.wait(calls, num_returns=len(calls), timeout=0)[0]
-        if self._learning in ended:
-            self._get(self._learning, "the learner")
-        patience = self._settings.env_runner_health_probe_timeout_s
-        for slot in self._slots:
-            if not slot.actor:
-                if now >= slot.due_at:
-                    self._fill(slot)
-            elif slot.call in ended:
-                self._call_ended(slot)
-            elif slot.starting and now > slot.due_at:
-                self._replace(slot, RunError(f"{slot.name} did not start within env_runner_restore_timeout_s."))
-            elif self._status.collecting_for_s.get(slot.index, 0) > patience:
-                hung = f"{slot.name} has hung: no step for {patience:g} s (env_runner_health_probe_timeout_s)."
-                self._replace(slot, RunError(hung))
-        self._stalls.check(self._status, now, excused=all(slot.starting or not slot.actor for slot in self._slots))
+    def _from_replay(self, call: Any) -> Any:
+        return answer(call, "the replay actor", self._settings.stall_timeout_s)
 
-    def _call_ended(self, slot: Slot) -> None:
-        try:
-            self._get(slot.call, slot.name)
-        except (EnvError, ActorLost) as error:
-            self._replace(slot, error)
-        else:
-            self._run(slot)
-
-    def _replace(self, slot: Slot, error: RunError) -> None:
-        delivered = self._vacate(slot)
-        if isinstance(error, EnvError):
-            # An env that fails at once, or again before anything has worked, has a bug that no restart mends.
-            again_and_early = slot.record.restarts and not (self._status.episodes or self._status.updates)
-            if again_and_early or not (delivered or slot.record.restarts):
-                raise error
-        delay = slot.record.delay_s(str(error), delivered)
-        slot.due_at = time.monotonic() + delay
-        log.warning(f"{error}\nRestarting {slot.name}{f' in {delay:g} s' if delay else ''}.")
-
-    def _get(self, call: Any, who: str, timeout_s: float | None = None) -> Any:
-        timeout_s = timeout_s or self._settings.stall_timeout_s
-        try:
-            return ray.get(call, timeout=timeout_s)
-        except GetTimeoutError:
-            raise RunError(f"the driver has waited {timeout_s:g} s for {who}, which does not answer.") from None
-        except RayTaskError as error:
-            if isinstance(error.cause, RunError | OSError):
-                raise error.cause from None
-            raise RunError(f"{who} failed:\n{error}") from None
-        except RayError as error:
-            raise ActorLost(f"{who} died: {' '.join(str(error).split())}") from None
+    def _from_learner(self, call: Any) -> Any:
+        return answer(call, "the learner", self._settings.stall_timeout_s)
 
 
-class ActorLost(RunError):
-    """An actor's process is gone."""
+class _Fetched(Mapping[int, np.ndarray]):
+    """A shard's chunks, each fetched once, when it is written, and then no longer pinned by the checkpoint."""
+
+    def __init__(self, chunks: dict[int, Any], timeout_s: float) -> None:
+        self._chunks, self._timeout_s = chunks, timeout_s
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        chunk = self._chunks.pop(number)
+        return answer(chunk, "the replay actor", self._timeout_s) if isinstance(chunk, ray.ObjectRef) else chunk
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(list(self._chunks))
+
+    def __len__(self) -> int:
+        return len(self._chunks)

@@ -16,6 +16,7 @@ from headrace.specs import Specs
 
 if TYPE_CHECKING:
     from headrace.actors.envs import EnvMaker
+    from headrace.actors.evaluator import Evaluator
     from headrace.actors.runner import EnvRunner
     from headrace.learner.learner import Learner
 
@@ -36,6 +37,7 @@ class Plan:
     settings: Settings
     replay: ReplayPlan
     seed: int
+    first_step: int = 0  # of a resumed run, whose envs and exploration must not repeat the first ones
 
     @property
     def specs(self) -> Specs:
@@ -49,6 +51,10 @@ class Plan:
         block = pace.max_block_updates * self.replay.batch_size * layout.sampled_row_bytes
         return pace.runners * fragment + 5 * block  # two running, two prefetched, one being drawn
 
+    @property
+    def store_bytes_needed(self) -> int:
+        return sum(layout.chunks_bytes() for layout in self.replay.layouts) + self.bytes_in_flight
+
     def make_learner(self) -> "Learner":
         from headrace.learner.learner import Learner
 
@@ -58,22 +64,32 @@ class Plan:
     def make_runner(self, maker: "EnvMaker", index: int, incarnation: int = 0) -> "EnvRunner":
         from headrace.actors.runner import EnvRunner
 
-        seed = [_derive(self.seed, "runner"), index, incarnation]
-        return EnvRunner(maker, self.settings, self.replay.layout, index, seed)
+        seed = [_derive(self.seed, "runner"), index, incarnation, self.first_step]
+        return EnvRunner(maker, self.replay.layout, index, seed)
+
+    def make_evaluator(self, maker: "EnvMaker", index: int) -> "Evaluator":
+        from headrace.actors.evaluator import Evaluator
+
+        seed = [_derive(self.seed, "evaluator"), index, self.first_step]
+        return Evaluator(maker, self.specs, seed, self.settings.evaluation_config.explore)
 
 
-def make_plan(settings: Settings, specs: Specs, stop: dict[str, float]) -> Plan:
-    seed = secrets.randbits(31) if settings.seed is None else settings.seed
+def make_plan(settings: Settings, specs: Specs, stop: dict[str, float], unseeded: int | None = None) -> Plan:
+    """`unseeded` is the seed to take if the config has none."""
+    seed = next(each for each in (settings.seed, unseeded, secrets.randbits(31)) if each is not None)
+    shortest, longest = settings.n_steps
+    filters = settings.observation_filter == "MeanStdFilter"
     buffer, remote = settings.replay_buffer_config, settings.num_env_runners > 0
     alpha = buffer.alpha if buffer.prioritized else 0.0
     layout = Layout(
         specs,
         buffer.capacity,
-        settings.n_step,
+        longest,
         settings.gamma,
         settings.frame_stack,
         alpha,
         buffer.prioritized_replay_eps,
+        shortest if shortest < longest else None,
     )
     max_lag = settings.max_policy_lag if remote else min(settings.max_policy_lag, MAX_LAG_IN_PROCESS)
     batch_bytes = settings.train_batch_size * layout.sampled_row_bytes
@@ -88,14 +104,17 @@ def make_plan(settings: Settings, specs: Specs, stop: dict[str, float]) -> Plan:
         max_block_updates=max(1, min(max_lag // SLACK_ROUNDS, MAX_BLOCK_UPDATES, MAX_BLOCK_BYTES // batch_bytes)),
         max_round_s=MAX_ROUND_S if remote else None,
         step_limit=max(0, math.ceil(stop[metrics.STEPS])) if metrics.STEPS in stop else None,
+        starts_short=filters,
     )
     # Ape-X's returns come from the third of its runners that explores least.
     reporting = math.ceil(settings.runners / 3) if settings.ape_x else settings.runners
     replay = ReplayPlan(
         layout,
+        settings.shards,
         pace,
         batch_size=settings.train_batch_size,
-        beta=buffer.beta,
+        beta=settings.beta_schedule,
+        filters_observations=filters,
         episode_window=settings.metrics_num_episodes_for_smoothing,
         first_reporting_runner=settings.runners - reporting,
         seed=_derive(seed, "replay"),

@@ -2,21 +2,30 @@
 
 import math
 import traceback
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 import gymnasium as gym
 
+from headrace import imports
+from headrace.actors.atari import is_wrapped_atari
 from headrace.actors.envs import EnvLookupError, EnvMaker
 from headrace.actors.groups import open_group
 from headrace.actors.spaces import SpaceError
+from headrace.checkpoint import Checkpoint
 from headrace.cluster import machine
+from headrace.configs import metrics
+from headrace.configs.algorithms import ALGORITHMS
 from headrace.configs.experiment import Experiment
-from headrace.configs.schema import ALGORITHMS
-from headrace.errors import EnvError, InputError
+from headrace.errors import EnvError, HeadraceError, InputError, UserCodeError, needs_extra
 from headrace.run.plan import Plan, make_plan
 from headrace.specs import Specs
 
 PROCESS_BYTES = 300 << 20  # a role with JAX loaded, before its env or network
+STORE_MARGIN_BYTES = 1 << 30  # for weights, and for chunks that a checkpoint still holds
+ATARI_FRAME_STACK = 4
 
 
 @dataclass(frozen=True)
@@ -26,34 +35,59 @@ class Prepared:
     plan: Plan
 
     @property
-    def store_bytes_needed(self) -> int:
-        return self.plan.replay.layout.expected_chunks_bytes + self.plan.bytes_in_flight
-
-    @property
     def store_bytes(self) -> int:
         """Room for the worst case where there is some. Only the part that is written takes memory."""
-        wanted = self.plan.replay.layout.worst_chunks_bytes + self.plan.bytes_in_flight + (1 << 30)
+        worst = sum(layout.chunks_bytes(starts_per_row=1) for layout in self.plan.replay.layouts)
         room = min(machine.available_memory(), machine.available_shared_memory() or math.inf)
-        return int(max(self.store_bytes_needed, min(wanted, 0.95 * room)))
+        wanted = worst + self.plan.bytes_in_flight + STORE_MARGIN_BYTES
+        return int(max(self.plan.store_bytes_needed, min(wanted, 0.95 * room)))
+
+    def with_settings(self, **changes: Any) -> "Prepared":
+        experiment = replace(self.experiment, settings=self.experiment.settings.model_copy(update=changes))
+        plan = make_plan(experiment.settings, self.plan.specs, experiment.stop, self.plan.seed)
+        return Prepared(experiment, EnvMaker(self.maker.source, experiment.settings), plan)
+
+    def continuing(self, start: Checkpoint | None) -> "Prepared":
+        if not start:
+            return self
+        plan = make_plan(self.plan.settings, self.plan.specs, self.experiment.stop, start.manifest["seed"])
+        return replace(self, plan=replace(plan, first_step=start.manifest["result"][metrics.STEPS]))
 
 
 def prepare(experiment: Experiment) -> Prepared:
     """Builds one env to read its spaces, and closes it without a reset or a step."""
     settings = experiment.settings
-    try:
-        maker = EnvMaker(experiment.env, settings.env_config, experiment.directory)
-        probe = open_group(maker, settings, worker_index=0, probe=True)
+    if isinstance(experiment.env, str) or settings.env_wrappers or settings.custom_models:
+        imports.look_in(experiment.directory)
+    with blaming(experiment):
+        maker = EnvMaker(experiment.env, settings)
+        probe = open_group(maker, worker_index=0, just_one=True)
         probe.close()
         _check_actions(experiment, probe.specs)
+    prepared = Prepared(experiment, maker, make_plan(settings, probe.specs, experiment.stop))
+    if is_wrapped_atari(probe.first):
+        stack = ATARI_FRAME_STACK if settings.model.framestack else 1
+        prepared = prepared.with_settings(
+            frame_stack=settings.frame_stack if "frame_stack" in settings.model_fields_set else stack,
+            clip_rewards=True if settings.clip_rewards is None else settings.clip_rewards,
+        )
+    _check_networks(prepared)
+    return prepared
+
+
+@contextmanager
+def blaming(experiment: Experiment) -> Iterator[None]:
+    """What goes wrong in building the env becomes an error of the config or of the env."""
+    try:
+        yield
     except EnvLookupError as error:
         raise InputError(experiment.about(error.key, str(error))) from None
     except SpaceError as error:
         raise InputError(experiment.about("env", f"{experiment.env_name} cannot be used: {error}")) from None
-    except EnvError:
+    except HeadraceError:
         raise
     except Exception as error:
         raise _blame(experiment, error) from error
-    return Prepared(experiment, maker, make_plan(settings, probe.specs, experiment.stop))
 
 
 def memory_shortages(prepared: Prepared) -> list[str]:
@@ -67,12 +101,12 @@ def memory_shortages(prepared: Prepared) -> list[str]:
 
     capacity, transitions = "replay_buffer_config.capacity", f"{layout.capacity:,} transitions need"
     memory, shared = machine.available_memory(), machine.available_shared_memory()
-    if layout.expected_bytes > memory:
-        return shortage(capacity, f"{transitions} memory of", layout.expected_bytes, memory, "Lower the capacity.")
-    if remote and shared is not None and prepared.store_bytes_needed > shared:
+    if layout.total_bytes() > memory:
+        return shortage(capacity, f"{transitions} memory of", layout.total_bytes(), memory, "Lower the capacity.")
+    if remote and shared is not None and prepared.plan.store_bytes_needed > shared:
         remedy = "Lower the capacity, enlarge /dev/shm (--shm-size in Docker), or set num_env_runners: 0."
-        return shortage(capacity, f"{transitions} /dev/shm of", prepared.store_bytes_needed, shared, remedy)
-    if remote and (total := layout.expected_bytes + (remote + 2) * PROCESS_BYTES) > memory:
+        return shortage(capacity, f"{transitions} /dev/shm of", prepared.plan.store_bytes_needed, shared, remedy)
+    if remote and (total := layout.total_bytes() + (remote + 2) * PROCESS_BYTES) > memory:
         what = f"{remote} runners, the learner and the replay need memory of about"
         return shortage(
             "num_env_runners", what, total, memory, "Use fewer runners with more envs each, or a lower capacity."
@@ -85,11 +119,32 @@ def _size(count: int) -> str:
 
 
 def _check_actions(experiment: Experiment, specs: Specs) -> None:
-    discrete = specs.action.discrete
-    if discrete != experiment.settings.discrete_actions:
-        able = " or ".join(name for name, kind in ALGORITHMS.items() if kind.discrete_actions == discrete)
-        has, needs = ("Discrete", "a continuous Box") if discrete else ("a continuous Box", "Discrete")
-        raise SpaceError(f"its action space is {has}, and {experiment.settings.run} needs {needs}. Set run to {able}.")
+    kind = "discrete" if specs.action.discrete else "continuous"
+    if kind not in experiment.settings.action_kinds:
+        able = ", ".join(name for name, each in ALGORITHMS.items() if kind in each.action_kinds)
+        has, needs = ("Discrete", "a continuous Box") if specs.action.discrete else ("a continuous Box", "Discrete")
+        raise SpaceError(
+            f"its action space is {has}, and {experiment.settings.run} needs {needs}. Set run to one of {able}."
+        )
+
+
+def _check_networks(prepared: Prepared) -> None:
+    """The user's own filters and modules are traced, which costs an import of JAX but touches no device."""
+    experiment, settings = prepared.experiment, prepared.plan.settings
+    for key, path in settings.custom_models.items():
+        try:
+            imports.find(path)
+        except imports.NotFound as error:
+            raise InputError(experiment.about(key, str(error))) from None
+    filters = [f"{name}.conv_filters" for name, section in settings if getattr(section, "conv_filters", None)]
+    if keys := [*settings.custom_models, *filters]:
+        from headrace.learner.inference import weight_shapes
+
+        try:
+            weight_shapes(settings, prepared.plan.specs)
+        except Exception as error:
+            problem = UserCodeError.of(error, "building the network") if settings.custom_models else f"{error}."
+            raise InputError(experiment.about(keys[0], str(problem))) from None
 
 
 def _blame(experiment: Experiment, error: Exception) -> Exception:
@@ -101,5 +156,6 @@ def _blame(experiment: Experiment, error: Exception) -> Exception:
             experiment.about("env_config", f"does not suit the env: {str(error).split(' was raised')[0]}.")
         )
     if isinstance(error, gym.error.DependencyNotInstalled) or (by_gymnasium and isinstance(error, ImportError)):
-        return InputError(experiment.about("env", f"{experiment.env_name} cannot be built: {error}"))
+        cause = needs_extra("it", "mujoco") if "mujoco is not installed" in str(error).lower() else error
+        return InputError(experiment.about("env", f"{experiment.env_name} cannot be built: {cause}"))
     return EnvError.of(error, "building the env")

@@ -1,8 +1,11 @@
-"""Progress on stderr: one live line on a terminal, plain lines anywhere else."""
+"""What a run says on stderr: messages, and its progress as one live line on a terminal or plain lines elsewhere."""
 
+import logging
 import sys
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from rich.console import Console
@@ -15,14 +18,15 @@ from headrace.run.results import Row
 LIVE_EVERY_S = 0.25
 PLAIN_EVERY_S = 5.0
 RATE_WINDOW_S = 5.0
-UPDATES = "learners/num_updates_lifetime"
+FIRST_S = 0.001
+
+log = logging.getLogger("headrace")
 
 
 class Progress:
     def __init__(self, stop: dict[str, float], envs_run_here: bool) -> None:
         self._stop = stop
         self._history: deque[Row] = deque(maxlen=round(RATE_WINDOW_S / LIVE_EVERY_S))
-        self._history.append(dict.fromkeys((metrics.TIME, metrics.STEPS, metrics.ITERATION, UPDATES), 0))
         self._noted_at = self._printed_at = -PLAIN_EVERY_S
         self._console = Console(file=sys.stderr, highlight=False)
         self._live = None
@@ -46,18 +50,27 @@ class Progress:
         if self._live:
             self._live.stop()
 
-    @property
-    def due(self) -> bool:
-        return time.monotonic() - self._noted_at >= LIVE_EVERY_S
+    def offer(self, make_row: Callable[[], Row]) -> None:
+        if time.monotonic() - self._noted_at >= LIVE_EVERY_S:
+            self.show(make_row())
 
     def show(self, row: Row, last: bool = False) -> None:
         self._noted_at = now = time.monotonic()
+        if not self._history or row[metrics.TIME] < self._history[-1][metrics.TIME]:
+            # At the start, and after going back to a checkpoint, the rates are those of this row's own iteration.
+            rates = {metrics.STEPS: row["num_env_steps_per_s"], metrics.UPDATES: row["learners/num_updates_per_s"]}
+            self._history.clear()
+            self._history.append(
+                row
+                | {metrics.TIME: row[metrics.TIME] - FIRST_S}
+                | {key: row[key] - FIRST_S * (rate or 0) for key, rate in rates.items()}
+            )
         self._history.append(row)
         if self._live:
             self._live.update(Text(self._line(last)), refresh=True)
         elif last or now - self._printed_at >= PLAIN_EVERY_S:
             self._printed_at = now
-            print(self._line(last), file=sys.stderr, flush=True)
+            log.info(self._line(last))
 
     def _line(self, last: bool) -> str:
         row = self._history[-1]
@@ -66,7 +79,7 @@ class Progress:
             f"{row[metrics.STEPS]:,} steps",
             f"return {_number(row[metrics.RETURN])}",
             f"{self._rate(metrics.STEPS):,.0f} steps/s",
-            f"{self._rate(UPDATES):,.0f} updates/s",
+            f"{self._rate(metrics.UPDATES):,.0f} updates/s",
             f"ratio {_number(row['replay/ratio'])}",
         ]
         limits = [
@@ -81,6 +94,28 @@ class Progress:
         first, latest = self._history[0], self._history[-1]
         seconds = latest[metrics.TIME] - first[metrics.TIME]
         return (latest[key] - first[key]) / seconds if seconds > 0 else 0.0
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because the live display puts a stream of its own there.
+        print((self.name or "") + record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def messages_on_stderr(prefix: str = "") -> Iterator[None]:
+    handler, level, propagate = _StderrHandler(), log.level, log.propagate
+    handler.name = prefix
+    if not any(isinstance(each, _StderrHandler) for each in log.handlers):
+        log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
 
 
 def _number(value: float | None) -> str:

@@ -1,76 +1,127 @@
-"""The runner and the learner as Ray actors. Each runs a loop of its own against the replay actor.
+"""The roles as Ray actors. Runner and learner each run a loop of their own against the replay actors.
 
 A role is built in `start`, after the constructor has set the process up: unpickling the user's env may load JAX.
 """
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
 
+from headrace.buffer.actor import ReplayActor, ShardActor
+from headrace.buffer.shards import Shards
+from headrace.cluster import machine
+from headrace.cluster.placement import Whereabouts
+from headrace.cluster.shipping import Surroundings
 from headrace.errors import EnvError
-from headrace.messages import Closed, Draw, Report
+from headrace.messages import Closed, Draw, Fragment, Published, Report, Weights
 from headrace.run.plan import Plan
+
+if TYPE_CHECKING:
+    from headrace.actors.evaluator import Evaluation
 
 # A slow env hands in what it has this often, which keeps its weights fresh and the run quick to stop.
 MAX_FRAGMENT_S = 0.5
 # Larger weights go into the object store once, and not through the replay actor to every runner.
 MAX_INLINE_WEIGHTS_BYTES = 512 << 10
-# Long, because the replay actor answers no one while it writes a checkpoint.
+# The driver notices a silent replay actor well before this.
 REPLAY_TIMEOUT_S = 3600.0
 
 
-class RunnerActor:
-    def __init__(self) -> None:
-        os.environ["JAX_PLATFORMS"] = "cpu"
-        os.environ["PJRT_NPROC"] = "1"  # the size of XLA's thread pools
+class Located:
+    def whereabouts(self) -> Whereabouts:
+        return Whereabouts.here()
 
-    def start(self, plan: Plan, pickled_maker: bytes, index: int, incarnation: int) -> None:
+
+class FirstShard(ReplayActor, Located):
+    pass
+
+
+class OtherShard(ShardActor, Located):
+    pass
+
+
+class ActingActor(Located):
+    def __init__(self, surroundings: Surroundings, cpus: float) -> None:
+        machine.keep_to_cpus(max(1, math.floor(cpus)))
+        surroundings.adopt()
+
+    @staticmethod
+    def _load(pickled_maker: bytes, who: str) -> Any:
         try:
-            maker = ray.cloudpickle.loads(pickled_maker)
+            return ray.cloudpickle.loads(pickled_maker)
         except Exception as error:
-            raise EnvError.of(error, f"loading the env in runner {index + 1}") from error
-        self._runner = plan.make_runner(maker, index, incarnation)
+            raise EnvError.of(error, f"loading the env in {who}") from error
+
+
+class RunnerActor(ActingActor):
+    def start(self, plan: Plan, pickled_maker: bytes, index: int, incarnation: int) -> None:
+        self._runner = plan.make_runner(self._load(pickled_maker, f"runner {index + 1}"), index, incarnation)
         self._incarnation = incarnation
 
-    def run(self, replay: Any) -> None:
+    def run(self, shards: list[Any]) -> None:
         runner, fragment = self._runner, None
         try:
             while True:
-                asked = replay.exchange.remote(runner.index, self._incarnation, fragment, runner.weights_version)
-                grant, fragment = ray.get(asked, timeout=REPLAY_TIMEOUT_S), None
+                asked = shards[0].exchange.remote(runner.index, self._incarnation, fragment, runner.weights_version)
+                grant, fragment = _get(asked), None
                 if isinstance(grant, Closed):
                     return
-                if grant is None:
-                    continue
-                if grant.weights and isinstance(grant.weights.vector, ray.ObjectRef):
-                    vector = ray.get(grant.weights.vector, timeout=REPLAY_TIMEOUT_S)
-                    grant = grant._replace(weights=grant.weights._replace(vector=vector))
-                fragment = runner.collect(grant, MAX_FRAGMENT_S)
+                if grant is not None:
+                    grant = grant._replace(weights=grant.weights and _by_value(grant.weights))
+                    fragment = self._stored(runner.collect(grant, MAX_FRAGMENT_S), shards)
         except EnvError:
-            ray.get(replay.insert.remote(self._incarnation, runner.fragment()), timeout=REPLAY_TIMEOUT_S)
+            _get(shards[0].insert.remote(self._incarnation, self._stored(runner.fragment(), shards)))
             raise
         finally:
             with suppress(EnvError):
                 runner.close()
 
+    def _stored(self, fragment: Fragment, shards: list[Any]) -> Fragment:
+        """What the first shard must get: the whole fragment if it is ours, else only its counts."""
+        if not (shard := fragment.runner % len(shards)):
+            return fragment
+        rows = _get(shards[shard].store.remote(self._incarnation, fragment))
+        return fragment._replace(
+            records=fragment.records[:0], envs=fragment.envs[:0], priorities=None, rows_elsewhere=rows
+        )
 
-class LearnerActor:
+
+class EvaluatorActor(ActingActor):
+    def start(self, plan: Plan, pickled_maker: bytes, index: int) -> None:
+        self._evaluator = plan.make_evaluator(self._load(pickled_maker, "the evaluator"), index)
+
+    def play(self, policy: Published, env_steps: int, duration: int) -> "Evaluation":
+        return self._evaluator.play_as_configured(policy, env_steps, duration)
+
+    def close(self) -> None:
+        self._evaluator.close()
+
+
+class LearnerActor(Located):
     """Needs two threads: `snapshot` is called while `run` is under way."""
 
-    def start(self, plan: Plan, replay: Any) -> tuple[float, str]:
-        if plan.settings.num_gpus == 0:
+    def __init__(self, surroundings: Surroundings) -> None:
+        surroundings.adopt()
+
+    def start(self, plan: Plan, on_gpu: bool, arrays: dict[str, np.ndarray] | None) -> tuple[float, str]:
+        if not on_gpu:
             os.environ["JAX_PLATFORMS"] = "cpu"
-        elif plan.settings.num_gpus and plan.settings.num_gpus < 1:
-            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.9 * plan.settings.num_gpus:.3f}")
-        self._learner = plan.make_learner()
-        self._replay = replay
-        self._unconfirmed: Any = replay.report.remote(_by_reference(self._learner.first_report()))
-        ray.get(self._unconfirmed, timeout=REPLAY_TIMEOUT_S)
-        return self._learner.compile_time_s, self._learner.device.device_kind
+        machine.limit_gpu_memory(plan.settings)
+        self._plan, self._learner = plan, plan.make_learner()
+        if arrays:
+            self._learner.restore(arrays)
+        return self._learner.compile_time_s, self._learner.placement.name
+
+    def publish(self, shards: list[Any]) -> None:
+        self._shards = shards
+        self._sharded = Shards(self._call_shards, len(shards), [self._plan.replay.seed, self._learner.updates])
+        self._unconfirmed: Any = shards[0].report.remote(_by_reference(self._learner.first_report()))
+        _get(self._unconfirmed)
 
     def run(self) -> None:
         self._learner.serve(self._draws(), self._send)
@@ -79,17 +130,32 @@ class LearnerActor:
         return self._learner.snapshot()
 
     def _draws(self) -> Iterator[Draw]:
-        while not isinstance(draw := ray.get(self._replay.draw.remote(), timeout=REPLAY_TIMEOUT_S), Closed):
+        while not isinstance(draw := _get(self._shards[0].draw.remote()), Closed):
             if draw is not None:
-                yield draw
+                rows = draw.updates * self._plan.replay.batch_size
+                yield draw._replace(block=self._sharded.sample(rows, draw.beta)) if draw.block is None else draw
 
     def _send(self, report: Report) -> None:
+        if len(self._shards) > 1 and report.ids is not None and report.priorities is not None:
+            self._sharded.update_priorities(report.ids, report.priorities)
+            report = report._replace(ids=None, priorities=None)
         # One report under way at a time keeps them in order and their queue bounded.
-        ray.get(self._unconfirmed, timeout=REPLAY_TIMEOUT_S)
-        self._unconfirmed = self._replay.report.remote(_by_reference(report))
+        _get(self._unconfirmed)
+        self._unconfirmed = self._shards[0].report.remote(_by_reference(report))
+
+    def _call_shards(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return _get([getattr(shard, method).remote(*own) for shard, own in zip(self._shards, arguments, strict=True)])
+
+
+def _get(call: Any) -> Any:
+    return ray.get(call, timeout=REPLAY_TIMEOUT_S)
 
 
 def _by_reference(report: Report) -> Report:
     if report.weights.vector.nbytes <= MAX_INLINE_WEIGHTS_BYTES:
         return report
     return report._replace(weights=report.weights._replace(vector=ray.put(report.weights.vector)))
+
+
+def _by_value(weights: Weights) -> Weights:
+    return weights._replace(vector=_get(weights.vector)) if isinstance(weights.vector, ray.ObjectRef) else weights

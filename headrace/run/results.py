@@ -1,25 +1,37 @@
 """An iteration's result, from the run's totals at its start and at its end."""
 
+import math
+from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.configs import metrics
 from headrace.messages import Status
 
+if TYPE_CHECKING:
+    from headrace.actors.evaluator import Evaluation
+
 Row = dict[str, Any]  # flat: "/" in a key is nesting in result.json
 
 
+@dataclass(frozen=True)
+class Result:
+    """Of a sweep, `checkpoint` and `metrics` are those of the trial with the best return."""
+
+    path: Path  # the run directory
+    checkpoint: Path  # the final one
+    metrics: dict[str, Any]  # the last row of result.json
+    trials: tuple["Result", ...] = ()  # a sweep's
+
+
 def result_row(before: Status, after: Status, seconds: float, batch_size: int) -> Row:
-    returns = [episode_return for episode_return, _ in after.recent_episodes]
-    lengths = [length for _, length in after.recent_episodes]
     steps, waited = after.env_steps - before.env_steps, after.waited_s - before.waited_s
+    trained = after.updates_since_warm_up * batch_size
     return {
         metrics.STEPS: after.env_steps,
         "num_env_steps_per_s": _share(steps, seconds),
-        metrics.RETURN: fmean(returns) if returns else None,
-        "env_runners/episode_return_min": min(returns, default=None),
-        "env_runners/episode_return_max": max(returns, default=None),
-        "env_runners/episode_len_mean": fmean(lengths) if lengths else None,
+        **_episodes_row(after.recent_episodes),
         "env_runners/num_episodes_lifetime": after.episodes,
         "env_runners/policy_lag_mean": _share(after.lag_sum - before.lag_sum, steps),
         "env_runners/policy_lag_max": after.lag_max,
@@ -30,13 +42,22 @@ def result_row(before: Status, after: Status, seconds: float, batch_size: int) -
         "learners/wait_fraction": _share(waited, waited + after.busy_s - before.busy_s),
         **{f"learners/{name}": value for name, value in after.metrics.items()},
         **{f"replay/{name}": value for name, value in after.replay.items()},
-        "replay/ratio": _share(after.updates * batch_size, after.steps_since_warm_up) if after.updates else None,
+        "replay/ratio": _share(trained, after.steps_since_warm_up) if trained else None,
     }
+
+
+def evaluation_row(evaluation: "Evaluation | None") -> Row:
+    episodes = evaluation.episodes if evaluation else []
+    row = _episodes_row(episodes) | {
+        "env_runners/num_episodes": len(episodes) if evaluation else None,
+        "num_updates_lifetime": evaluation.updates if evaluation else None,
+    }
+    return {f"evaluation/{key}": value for key, value in row.items()}
 
 
 def reached(row: Row, stop: dict[str, float]) -> str | None:
     """The first stop condition that this row meets."""
-    return next((key for key, threshold in stop.items() if row[key] is not None and row[key] >= threshold), None)
+    return next((key for key, threshold in stop.items() if row.get(key) is not None and row[key] >= threshold), None)
 
 
 def nested(row: Row) -> dict[str, Any]:
@@ -48,6 +69,34 @@ def nested(row: Row) -> dict[str, Any]:
             group = group.setdefault(each, {})
         group[name] = value
     return result
+
+
+def flat(result: dict[str, Any], prefix: str = "") -> Row:
+    row: Row = {}
+    for key, value in result.items():
+        row |= flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value}
+    return row
+
+
+def with_older_names(row: Row) -> dict[str, Any]:
+    """Nested, for scripts written against any RLlib. As there, a return that is not known yet is NaN."""
+    row = {key: math.nan if value is None and "episode_" in key else value for key, value in row.items()}
+    for old, new in metrics.OLDER_NAMES.items():
+        for group in ("", "evaluation/"):
+            if group + new in row:
+                folders = ("", "sampler_results/", "env_runners/") if old.startswith("episode_") else ("",)
+                row |= {group + folder + old: row[group + new] for folder in folders}
+    return nested(row)
+
+
+def _episodes_row(episodes: list[tuple[float, int]]) -> Row:
+    returns = [episode_return for episode_return, _ in episodes]
+    return {
+        metrics.RETURN: fmean(returns) if returns else None,
+        "env_runners/episode_return_min": min(returns, default=None),
+        "env_runners/episode_return_max": max(returns, default=None),
+        "env_runners/episode_len_mean": fmean(length for _, length in episodes) if episodes else None,
+    }
 
 
 def _share(part: float, whole: float) -> float | None:

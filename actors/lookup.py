@@ -1,0 +1,62 @@
+"""From the name of an env to its Gymnasium spec, class or factory."""
+
+import importlib
+import re
+import sys
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from headrace import imports
+from headrace.errors import needs_extra, suggestion
+
+
+def find_env(name: str) -> Any:
+    if creator := _registered_with_tune(name):
+        return creator
+    module_name, attribute = imports.split(name)
+    if name in gym.registry or not module_name:
+        return _registered(name)
+    if module_name == "ale_py":
+        return _registered(attribute)
+    module = imports.import_module(module_name, name)
+    if attribute in gym.registry and not hasattr(module, attribute):
+        return gym.spec(attribute)
+    if not imports.is_import_path(name):
+        raise imports.NotFound(f"{module_name} registers no env {attribute}.{suggestion(attribute, gym.registry)}")
+    return imports.find(name)
+
+
+def _registered_with_tune(name: str) -> Any:
+    # Only a program that has imported Tune's registry can have put anything into it.
+    registry = sys.modules.get("ray.tune.registry")
+    if registry and registry._global_registry.contains(registry.ENV_CREATOR, name):
+        return registry._global_registry.get(registry.ENV_CREATOR, name)
+    return None
+
+
+def _registered(name: str) -> EnvSpec:
+    if name not in gym.registry:
+        _register_known_families(name)
+    if name in gym.registry:
+        return gym.spec(name)
+    stem = name.split("-v")[0].lower()
+    versions = [known for known in gym.registry if known.split("-v")[0].lower() == stem]
+    hint = f" Did you mean {versions[-1]}?" if versions else suggestion(name, gym.registry)
+    raise imports.NotFound(
+        f"{name} is not a registered Gymnasium env.{hint} Your own env is named as module:Name, and an id that "
+        "a module registers as module:Id-v0."
+    )
+
+
+def _register_known_families(name: str) -> None:
+    minatar = name.startswith("MinAtar/")
+    try:
+        module = importlib.import_module("minatar.gym" if minatar else "ale_py")
+    except ImportError:
+        if minatar or re.match(r"ALE/|\w+NoFrameskip-v", name):
+            raise imports.NotFound(needs_extra(name, "minatar" if minatar else "atari")) from None
+        return
+    if minatar and not any(known.startswith("MinAtar/") for known in gym.registry):
+        module.register_envs()

@@ -1,0 +1,80 @@
+"""What an env returns from `reset` and `step`, checked and made plain."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from headrace.actors.atari import GAME_GOES_ON
+from headrace.actors.frames import read_leaf
+from headrace.actors.spaces import specs_of
+
+
+class _Checked(gym.Wrapper[Any, Any, Any, Any]):
+    """What crosses to the runner is plain, whatever the env returns: its info may not even pickle."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._specs = specs_of(env.observation_space, env.action_space, None)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            seed_global_generators(seed)
+        return self._plain(first_observation(self.env.reset(seed=seed))), {}
+
+    def step(self, action: Any) -> Any:
+        outcome = self.env.step(self._specs.action.one_by_one(np.asarray(action)[None])[0])
+        obs, reward, terminated, truncated, info = five_parts(outcome)
+        return (
+            self._plain(obs),
+            as_number(reward),
+            bool(terminated),
+            bool(truncated),
+            {GAME_GOES_ON: game_goes_on(info)},
+        )
+
+    def _plain(self, obs: Any) -> Any:
+        leaves = {leaf.path: read_leaf(leaf, obs) for leaf in self._specs.leaves}
+
+        def rebuilt(space: Any, path: tuple[Any, ...]) -> Any:
+            if isinstance(space, gym.spaces.Dict):
+                return {key: rebuilt(part, (*path, key)) for key, part in space.items()}
+            if isinstance(space, gym.spaces.Tuple):
+                return tuple(rebuilt(part, (*path, index)) for index, part in enumerate(space))
+            return leaves[path].astype(space.dtype) if path in leaves else np.zeros(space.shape, space.dtype)
+
+        return rebuilt(self.observation_space, ())
+
+
+def seed_global_generators(seed: int) -> None:
+    """Many envs draw from these, whatever seed their `reset` is given."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def in_subprocess(make: Any) -> _Checked:
+    return _Checked(make())
+
+
+def five_parts(outcome: Any) -> Any:
+    if not isinstance(outcome, tuple | list) or len(outcome) != 5:
+        raise TypeError(
+            "step() must return (observation, reward, terminated, truncated, info). Shimmy converts old Gym envs."
+        )
+    return outcome
+
+
+def first_observation(outcome: Any) -> Any:
+    if not isinstance(outcome, tuple | list) or len(outcome) != 2 or not isinstance(outcome[1], Mapping | None):
+        raise TypeError("reset() must return (observation, info). Shimmy converts envs of the old Gym.")
+    return outcome[0]
+
+
+def as_number(reward: Any) -> float:
+    return float(np.asarray(reward).item())
+
+
+def game_goes_on(info: Any) -> bool:
+    return isinstance(info, Mapping) and bool(info.get(GAME_GOES_ON))

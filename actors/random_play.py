@@ -1,0 +1,38 @@
+"""A moment of random play, which shows that an env can be stepped and how long its episodes are."""
+
+import time
+
+import numpy as np
+
+from headrace.actors.envs import EnvMaker
+from headrace.actors.exploration import legal_choice
+from headrace.actors.groups import open_group
+from headrace.actors.recorder import Recorder
+from headrace.errors import EnvError
+from headrace.specs import Kind
+
+STEPS = 300
+SECONDS = 1.0
+
+
+def episode_starts_per_step(maker: EnvMaker) -> float:
+    """Each start stores an observation that is no row, so short episodes take more memory."""
+    group, rng = open_group(maker, worker_index=0, just_one=True), np.random.default_rng(0)
+    specs, count, deadline = group.specs, group.count, time.monotonic() + SECONDS
+    recorder, starts, steps = Recorder(specs, count, 1, count), -count, 0
+    try:
+        group.reset(recorder, seed=0)
+        while steps < STEPS * count and (not steps or time.monotonic() < deadline):
+            if specs.action.discrete:
+                mask = np.ones((count, specs.action.size)) if specs.mask is None else recorder.frames.arrays[specs.mask]
+                actions = legal_choice(mask, rng.random(count))
+            else:
+                actions = rng.uniform(-1, 1, (count, specs.action.size))
+            group.step(recorder, specs.action.to_env(actions))
+            records, _, made, _ = recorder.take()
+            starts, steps = starts + int((records["kind"] == Kind.START).sum()), steps + made
+    except Exception as error:
+        raise EnvError.of(error, "trying the env with random actions") from error
+    finally:
+        group.close()
+    return starts / steps

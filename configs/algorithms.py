@@ -1,0 +1,191 @@
+"""Each algorithm's own keys, and its defaults for the shared ones."""
+
+from typing import Annotated, ClassVar, Literal
+
+from headrace.configs import sections
+from headrace.configs.schema import Settings
+from headrace.configs.values import (
+    Activation,
+    Count,
+    Epsilon,
+    FragmentLength,
+    NonNegative,
+    NStepOrRange,
+    Positive,
+    PositiveCount,
+    Rate,
+    Real,
+    Tau,
+    described,
+)
+
+
+class QSettings(Settings):
+    action_kinds = ("discrete",)
+
+    grad_clip: Positive | None = 40.0
+    model: sections.QModelSettings = sections.QModelSettings()
+
+    lr: Rate = 5e-4
+    """The learning rate, or `[[env step, rate], ...]` with lines between the points."""
+    adam_epsilon: Positive = 1e-8
+    """Adam's."""
+    epsilon: Epsilon = [(0, 1.0), (10_000, 0.02)]
+    """The chance of a random action, or a schedule as for `lr`."""
+    exploration_config: sections.QExploration = sections.QExploration()
+
+
+class SimpleQSettings(QSettings):
+    run = "SimpleQ"
+
+    rollout_fragment_length: FragmentLength = 4
+    replay_buffer_config: sections.UniformReplay = sections.UniformReplay()
+
+
+class DQNSettings(QSettings):
+    run = "DQN"
+
+    td_error_loss_fn: Literal["huber", "mse"] = "huber"
+    """`huber` or `mse`. With `num_atoms` above 1 the loss is a cross-entropy."""
+    double_q: bool = True
+    """The online network chooses the next action, and the target network values it."""
+    dueling: bool = True
+    """Separate heads for the state's value and the actions' advantages."""
+    hiddens: list[PositiveCount] = [256]
+    """ReLU layers in each head."""
+    num_atoms: PositiveCount = 1
+    """Above 1: C51, with this many points in each return distribution."""
+    v_min: Real = -10.0
+    """The lowest of those points,"""
+    v_max: Real = 10.0
+    """and the highest."""
+    noisy: bool = False
+    """Noisy layers in the heads. Epsilon still applies."""
+    sigma0: NonNegative = 0.5
+    """Their noise at the start."""
+
+
+class ApeX:
+    """The defaults that make an algorithm Ape-X."""
+
+    ape_x: ClassVar[bool] = True
+
+    num_env_runners: Count = 32
+    train_batch_size: PositiveCount = 512
+    training_intensity: Positive | None = 1.0
+    num_steps_sampled_before_learning_starts: Count = 50_000
+    optimizer: sections.ApexOptimizer = sections.ApexOptimizer()
+    n_step: NStepOrRange = 3
+    target_network_update_freq: Count = 500_000
+    replay_buffer_config: sections.ApexReplay = sections.ApexReplay()
+    min_sample_timesteps_per_iteration: Count = 25_000
+    min_time_s_per_iteration: NonNegative | None = 30.0
+
+
+class ApexDQNSettings(ApeX, DQNSettings):  # type: ignore[misc]
+    run = "APEX"
+
+    exploration_config: sections.ApexExploration = sections.ApexExploration()
+
+
+class ActorCriticSettings(Settings):
+    train_batch_size: PositiveCount = 256
+    num_steps_sampled_before_learning_starts: Count = 1500
+    target_network_update_freq: Count = 0
+    model: sections.ActorCriticModelSettings = sections.ActorCriticModelSettings()
+
+    actor_lr: Rate = 1e-3
+    """The actor's learning rate, or `[[env step, rate], ...]` with lines between the points."""
+    critic_lr: Rate = 1e-3
+    """The same for the critics."""
+    twin_q: bool = False
+    """Two critics, of which the lower counts."""
+
+
+class SACSettings(ActorCriticSettings):
+    run = "SAC"
+    action_kinds = ("continuous", "discrete")
+
+    tau: Tau = 0.005
+    replay_buffer_config: sections.LargeReplay = sections.LargeReplay()
+    min_sample_timesteps_per_iteration: Count = 100
+    min_time_s_per_iteration: NonNegative | None = 1.0
+    evaluation_config: sections.SamplingEvaluation = sections.SamplingEvaluation()
+    actor_lr: Rate = 3e-4
+    critic_lr: Rate = 3e-4
+    twin_q: bool = True
+
+    alpha_lr: Rate = 3e-4
+    """The same for the temperature."""
+    initial_alpha: NonNegative = 1.0
+    """The temperature at the start."""
+    target_entropy: Annotated[Real | Literal["auto"] | None, described("a number, or auto")] = "auto"
+    """`auto`: minus the action's dimensions, or 0.98 x the logarithm of the number of legal actions."""
+    q_model_config: sections.NetworkSettings = sections.NetworkSettings()
+    policy_model_config: sections.NetworkSettings = sections.NetworkSettings()
+    exploration_config: sections.SamplingExploration = sections.SamplingExploration()
+
+
+class DDPGSettings(ActorCriticSettings):
+    run = "DDPG"
+    action_kinds = ("continuous",)
+
+    tau: Tau = 0.002
+
+    actor_hiddens: list[PositiveCount] = [400, 300]
+    """The actor's layer widths."""
+    actor_hidden_activation: Activation = "relu"
+    """After each of those layers."""
+    critic_hiddens: list[PositiveCount] = [400, 300]
+    """A critic's layer widths. The action joins at the input."""
+    critic_hidden_activation: Activation = "relu"
+    """After each of those layers."""
+    policy_delay: PositiveCount = 1
+    """Critic updates to one of the actor."""
+    smooth_target_policy: bool = False
+    """Add noise to the target's action,"""
+    target_noise: NonNegative = 0.2
+    """with this standard deviation in the env's action units,"""
+    target_noise_clip: NonNegative = 0.5
+    """and at most this large."""
+    use_huber: bool = False
+    """The Huber loss for the critics, in place of half the squared error,"""
+    huber_threshold: Positive = 1.0
+    """linear beyond this error."""
+    l2_reg: NonNegative = 1e-6
+    """The factor on half the squared weights of both networks, without their biases."""
+    exploration_config: sections.NoiseExploration = sections.NoiseExploration()
+
+
+class TD3Settings(DDPGSettings):
+    run = "TD3"
+
+    train_batch_size: PositiveCount = 100
+    num_steps_sampled_before_learning_starts: Count = 10_000
+    tau: Tau = 0.005
+    replay_buffer_config: sections.LargeUniformReplay = sections.LargeUniformReplay()
+    twin_q: bool = True
+    policy_delay: PositiveCount = 2
+    smooth_target_policy: bool = True
+    l2_reg: NonNegative = 0.0
+    exploration_config: sections.TD3Exploration = sections.TD3Exploration()
+
+
+class ApexDDPGSettings(ApeX, DDPGSettings):  # type: ignore[misc]
+    run = "APEX_DDPG"
+
+    exploration_config: sections.ApexNoiseExploration = sections.ApexNoiseExploration()
+
+
+ALGORITHMS: dict[str, type[Settings]] = {
+    each.run: each
+    for each in (
+        SimpleQSettings,
+        DQNSettings,
+        ApexDQNSettings,
+        SACSettings,
+        DDPGSettings,
+        TD3Settings,
+        ApexDDPGSettings,
+    )
+}

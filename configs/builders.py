@@ -1,0 +1,161 @@
+"""RLlib's config builders. Their methods only collect keys, which are then read as those of a file are."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from headrace.configs import rllib_keys
+from headrace.configs.files import Document
+from headrace.errors import InputError
+
+if TYPE_CHECKING:
+    from headrace.run.stepwise import Algorithm
+
+_MERGED = ("env_config", "model", "model_config", "replay_buffer_config", "exploration_config", "optimizer")
+
+
+def DefaultModelConfig(**keys: Any) -> dict[str, Any]:
+    """Stands in for RLlib's class of this name, as the `model_config` of `rl_module`."""
+    return keys
+
+
+class AlgorithmConfig:
+    """Every method takes config keys as keyword arguments and returns the builder. Keys are attributes too."""
+
+    _run: ClassVar[str]
+    _values: dict[str, Any]
+    _places: dict[str, tuple[str, int]]  # by key, the file and line that set it
+
+    def __init__(self) -> None:
+        self.__dict__.update(_values={}, _places={})
+
+    def environment(self, env: Any = None, **keys: Any) -> Self:
+        return self._set(keys if env is None else {"env": env, **keys})
+
+    def framework(self, framework: str | None = None, **keys: Any) -> Self:
+        return self._set({"framework": framework, **keys})
+
+    def callbacks(self, callbacks_class: Any = None, **keys: Any) -> Self:
+        return self._set({"callbacks": callbacks_class} | {f"callbacks_{name}": each for name, each in keys.items()})
+
+    def multi_agent(self, **keys: Any) -> Self:
+        return self._set({"multiagent": keys})
+
+    def training(self, **keys: Any) -> Self:
+        return self._set(keys)
+
+    env_runners = rollouts = exploration = rl_module = evaluation = reporting = fault_tolerance = training
+    resources = learners = debugging = api_stack = checkpointing = offline_data = experimental = training
+    python_environment = training
+
+    def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
+        return self._set(config_dict)
+
+    @classmethod
+    def from_dict(cls, config_dict: Mapping[str, Any]) -> Self:
+        return cls()._set(config_dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that were set, and `run`: a bare config."""
+        return {"run": self._run, **_copied(self._values)}
+
+    def copy(self, copy_frozen: bool | None = None) -> Self:
+        twin = type(self)()
+        twin.__dict__.update(_values=_copied(self._values), _places=dict(self._places))
+        return twin
+
+    def as_document(self, label: str) -> Document:
+        files = {file for file, _ in self._places.values()}
+        lines = {("config", key): line for key, (_, line) in self._places.items()} if len(files) == 1 else {}
+        return Document({"run": self._run, "config": _copied(self._values)}, files.pop() if lines else label, lines)
+
+    def build(self, env: Any = None, output: Any = None) -> "Algorithm":
+        """Start the run, to be advanced by `.train()`."""
+        from headrace.run.stepwise import Algorithm
+
+        return Algorithm(self.copy().environment(env), output)
+
+    build_algo = build
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("_values", "_places", "_run"):
+            raise AttributeError(name)
+        newest = rllib_keys.ALIASES.get(name, name)
+        for key, value in self._values.items():
+            if rllib_keys.ALIASES.get(key, key) == newest:
+                return value
+        from headrace.configs.algorithms import ALGORITHMS
+
+        defaults: dict[str, Any] = {"env": None, **ALGORITHMS[self._run].model_validate({}).model_dump()}
+        if newest not in defaults:
+            raise AttributeError(f"{type(self).__name__} has no method or config key {name!r}")
+        # Scripts change a section in place, as in `config.model["fcnet_hiddens"] = [64]`.
+        return self._values.setdefault(newest, _Section(defaults[newest])) if newest in _MERGED else defaults[newest]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._set({name: value})
+
+    __getitem__, __setitem__ = __getattr__, __setattr__
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._values!r})"
+
+    def _set(self, keys: Mapping[str, Any]) -> Self:
+        if not hasattr(type(self), "_run"):
+            raise InputError("AlgorithmConfig is only a base. Start from an algorithm's builder, such as DQNConfig.")
+        caller = sys._getframe(2)
+        for key, value in keys.items():
+            newest = rllib_keys.ALIASES.get(key, key)
+            earlier = [
+                self._values.pop(old) for old in list(self._values) if rllib_keys.ALIASES.get(old, old) == newest
+            ]
+            if newest in _MERGED and earlier and isinstance(earlier[0], dict) and isinstance(value, dict):
+                value = {**earlier[0], **value}
+            self._values[key], self._places[key] = value, (caller.f_code.co_filename, caller.f_lineno)
+        return self
+
+
+class _Section(dict[str, Any]):
+    """Holds the keys that were set, and answers for the others with their defaults."""
+
+    def __init__(self, defaults: dict[str, Any]) -> None:
+        self._defaults = defaults
+
+    def __missing__(self, key: str) -> Any:
+        return self._defaults[key]
+
+
+def _copied(value: Any) -> Any:
+    """Copies the dicts and lists, but not the user's objects in them."""
+    if type(value) in (dict, _Section):
+        return {key: _copied(item) for key, item in value.items()}
+    return copy.copy(value) if type(value) is list else value
+
+
+class SimpleQConfig(AlgorithmConfig):
+    _run = "SimpleQ"
+
+
+class DQNConfig(AlgorithmConfig):
+    _run = "DQN"
+
+
+class ApexDQNConfig(AlgorithmConfig):
+    _run = "APEX"
+
+
+class SACConfig(AlgorithmConfig):
+    _run = "SAC"
+
+
+class DDPGConfig(AlgorithmConfig):
+    _run = "DDPG"
+
+
+class TD3Config(AlgorithmConfig):
+    _run = "TD3"
+
+
+class ApexDDPGConfig(AlgorithmConfig):
+    _run = "APEX_DDPG"

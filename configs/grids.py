@@ -1,0 +1,55 @@
+"""`grid_search`: from one experiment to every combination of its grids."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from headrace.configs.files import MAX_DEPTH, KeyPath
+from headrace.configs.findings import Findings, Origin
+
+
+class Axis(NamedTuple):
+    path: KeyPath
+    values: list[Any]
+
+
+def find_axes(tree: Any, origin: Callable[[KeyPath], Origin], findings: Findings, path: KeyPath = ()) -> list[Axis]:
+    """Every grid in the tree. Also refuses Tune's other kind of value, an expression."""
+    if len(path) > MAX_DEPTH:
+        findings.problem(origin(path[:4]), f"is nested deeper than {MAX_DEPTH} levels.")
+    elif type(tree) is dict and list(tree) == ["eval"] and isinstance(tree["eval"], str):
+        findings.problem(origin(path), "eval is not supported: a config evaluates no expression. Write the value.")
+    elif type(tree) is dict and "grid_search" in tree:
+        values = tree["grid_search"]
+        if len(tree) > 1 or not isinstance(values, list | tuple | range) or not values:
+            findings.problem(origin(path), "grid_search must stand alone, with a list of at least one value.")
+        elif any(find_axes(value, origin, findings, path) for value in values):
+            findings.problem(origin(path), "has a grid_search inside a grid_search. List the combinations in one.")
+        else:
+            return [Axis(path, list(values))]
+    elif type(tree) in (dict, list):
+        children = tree.items() if type(tree) is dict else enumerate(tree)
+        return [axis for key, child in children for axis in find_axes(child, origin, findings, (*path, key))]
+    return []
+
+
+def size_of(axes: list[Axis]) -> int:
+    return math.prod(len(axis.values) for axis in axes)
+
+
+def combinations(tree: Any, axes: list[Axis]) -> Iterator[tuple[Any, dict[KeyPath, Any]]]:
+    """Each tree without grids, and the values that were chosen for it."""
+    for values in itertools.product(*(axis.values for axis in axes)):
+        chosen, resolved = {axis.path: value for axis, value in zip(axes, values, strict=True)}, tree
+        for path, value in chosen.items():
+            resolved = _with(resolved, path, value)
+        yield resolved, chosen
+
+
+def _with(tree: Any, path: KeyPath, value: Any) -> Any:
+    if not path:
+        return value
+    copy = tree.copy()
+    copy[path[0]] = _with(tree[path[0]], path[1:], value)
+    return copy

@@ -1,0 +1,84 @@
+"""Where experiments come from: a file, a shipped name, a dict or a builder."""
+
+import os
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from headrace.configs import rllib_keys
+from headrace.configs.builders import AlgorithmConfig
+from headrace.configs.files import Document, KeyPath, read_document, shipped_configs
+from headrace.configs.findings import Origin
+from headrace.errors import HeadraceError, InputError, UserCodeError, suggestion
+from headrace.imports import look_in
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | AlgorithmConfig
+
+EXPERIMENT_KEYS = (
+    *("env", "run", "stop", "config", "num_samples", "checkpoint_config", "max_failures"),
+    *("storage_path", "restore", "time_budget_s", "failure_config"),
+)
+RLLIB_EXPERIMENT_KEYS = (
+    *rllib_keys.EXPERIMENT_ALIASES,
+    *rllib_keys.EXPERIMENT_WITHOUT_EFFECT,
+    *rllib_keys.EXPERIMENT_UNSUPPORTED,
+)
+
+
+def open_source(source: ConfigSource) -> tuple[Document, Path | None]:
+    if isinstance(source, AlgorithmConfig):
+        return source.as_document("config"), None
+    if isinstance(source, Mapping):
+        return Document(dict(source), "config", {}), None
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a config is a path, a shipped name, a dict or a builder, not {type(source).__name__}.")
+    shipped = shipped_configs()
+    path = Path(os.path.expanduser(source))
+    if not os.path.isfile(path) and str(source) in shipped:
+        return read_document(shipped[str(source)])._replace(label=str(source)), shipped[str(source)]
+    if not os.path.exists(path):
+        hint = suggestion(path.stem, shipped) or " `headrace list` shows the shipped ones."
+        raise InputError(f"{source}: there is no such file or shipped config.{hint}")
+    return _run_python(path) if path.suffix.lower() == ".py" else read_document(path), path
+
+
+def experiments_in(document: Document, default_name: str) -> dict[str, KeyPath]:
+    """Where each experiment is. A file holds named experiments, a single one, or a bare `config`."""
+    data = document.data
+    if not isinstance(data, dict):
+        raise InputError(f"{document.label}: must be a mapping with env, run and config, not a {type(data).__name__}.")
+    sections = (*EXPERIMENT_KEYS, "env_config", "evaluation_config")
+    named = {
+        str(name): (name,)
+        for name, spec in data.items()
+        if isinstance(spec, dict) and name not in sections and set(spec) & set(EXPERIMENT_KEYS)
+    }
+    if not named:
+        return {default_name: ()}
+    if strays := [key for key in data if str(key) not in named]:
+        origin = Origin(document.where((strays[0],)), str(strays[0]))
+        raise InputError(origin.says("is not an experiment, which has env and run. Indent it under one."))
+    return named
+
+
+def _run_python(path: Path) -> Document:
+    """As `rllib train` did: run the file, and take its `config` and, if it has one, its `stop`."""
+    look_in(path.resolve().parent)
+    try:
+        names = runpy.run_path(str(path), run_name="headrace_config")
+    except HeadraceError:
+        raise
+    except (Exception, SystemExit) as error:
+        hint = "\nImport the builder from headrace.configs." if "ray.rllib" in str(error) else ""
+        raise InputError(f"{UserCodeError.of(error, f'{path}: running the file')}{hint}") from None
+    config = names.get("config")
+    if isinstance(config, AlgorithmConfig):
+        document = config.as_document(str(path))
+    elif isinstance(config, Mapping):
+        document = Document(dict(config), str(path), {})
+    else:
+        raise InputError(f"{path}: must set config to a dict, or to a builder imported from headrace.configs.")
+    if names.get("stop") is not None:
+        document.data["stop"] = names["stop"]
+    return document

@@ -1,0 +1,62 @@
+"""An experiment's stop conditions, from the file and from `--stop`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from headrace.configs import metrics
+from headrace.configs.files import KeyPath
+from headrace.configs.findings import Findings, Origin, complaint
+from headrace.configs.schema import Settings
+from headrace.configs.values import THRESHOLD
+from headrace.errors import suggestion
+
+
+def result_key(written: str, origin: Origin, settings: Settings | None, findings: Findings) -> str | None:
+    """Today's name for a result key, if this run will have it."""
+    key = metrics.newest_name(written)
+    if key not in metrics.METRICS + metrics.EVALUATION_METRICS:
+        hint = suggestion(key, metrics.METRICS + metrics.EVALUATION_METRICS) or suggestion(key, metrics.OLDER_NAMES)
+        findings.problem(origin, "is not a result key." + (hint or f" Choose from {', '.join(metrics.METRICS)}."))
+    elif key in metrics.EVALUATION_METRICS and settings and not settings.evaluation_interval:
+        findings.problem(origin, "will never have a value. Set evaluation_interval.")
+    else:
+        return key
+    return None
+
+
+def stop_conditions(
+    written: dict[Any, Any],
+    origin: Callable[[KeyPath], Origin],
+    options: list[tuple[str, Any]],
+    settings: Settings | None,
+    findings: Findings,
+) -> dict[str, float]:
+    def flat(values: dict[Any, Any], path: KeyPath) -> Iterator[tuple[str, Any, Origin]]:
+        for key, value in values.items():
+            if isinstance(value, dict) and value:
+                yield from flat(value, (*path, key))
+            else:
+                yield "/".join(map(str, (*path, key))), value, origin(("stop", *path, key))
+
+    given = [(key, value, Origin("--stop", key)) for key, value in options]
+    replaced = {metrics.newest_name(key) for key, _ in options}
+    stop: dict[str, float] = {}
+    for name, value, where in [
+        *(each for each in flat(written, ()) if metrics.newest_name(each[0]) not in replaced),
+        *given,
+    ]:
+        if value is None:
+            stop.pop(result_key(name, where, None, findings) or "", None)
+        elif key := result_key(name, where, settings, findings):
+            try:
+                number = THRESHOLD.validate_python(value)
+            except ValidationError as errors:
+                findings.problem(where, complaint(errors.errors()[0]))
+                continue
+            threshold = int(number) if number.is_integer() else number
+            if where.where != "--stop" and stop.get(key, threshold) != threshold:
+                findings.problem(where, f"disagrees with another name for {key}. Keep one.")
+            stop[key] = threshold
+    return stop

@@ -1,0 +1,101 @@
+"""The types of config values, each with one plain message for a value that does not fit."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, TypeAdapter, WrapValidator
+
+from headrace.imports import is_import_path
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _ascending(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    if any(later[0] <= earlier[0] for earlier, later in pairwise(points)):
+        raise ValueError("must have steps that increase")
+    return points
+
+
+def _ordered(pair: tuple[int, int]) -> tuple[int, int]:
+    if pair[0] > pair[1]:
+        raise ValueError("must have its lower end first")
+    return pair
+
+
+def _import_path(name: str) -> str:
+    if not is_import_path(name):
+        raise ValueError("must be an import path, such as my_module:MyClass")
+    return name
+
+
+def described(expected: str) -> WrapValidator:
+    """One plain message for a key that takes several types, in place of one message for each."""
+
+    def validate(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValueError:
+            raise ValueError(f"must be {expected}") from None
+
+    return WrapValidator(validate)
+
+
+_Number = BeforeValidator(_not_bool)
+Count = Annotated[int, Field(ge=0), _Number]
+PositiveCount = Annotated[int, Field(ge=1), _Number]
+Real = Annotated[float, Field(allow_inf_nan=False), _Number]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
+Share = Annotated[float, Field(ge=0, le=1), _Number]
+Tau = Annotated[float, Field(gt=0, le=1), _Number]
+NStep = Annotated[int, Field(ge=1, le=255), _Number]
+_SCHEDULE = "a list of [env step, value] pairs whose steps increase"
+Rate = Annotated[
+    NonNegative | Annotated[list[tuple[Count, NonNegative]], Field(min_length=1), AfterValidator(_ascending)],
+    described(f"a number of at least 0, or {_SCHEDULE}"),
+]
+Epsilon = Annotated[
+    Share | Annotated[list[tuple[Count, Share]], Field(min_length=1), AfterValidator(_ascending)],
+    described(f"a number from 0 to 1, or {_SCHEDULE}"),
+]
+FragmentLength = Annotated[PositiveCount | Literal["auto"], described("a whole number of at least 1, or auto")]
+Activation = Annotated[
+    Literal["relu", "tanh", "elu", "swish", "silu", "linear"],
+    BeforeValidator(lambda name: "linear" if name is None else name),
+]
+NStepOrRange = Annotated[
+    NStep | Annotated[tuple[NStep, NStep], AfterValidator(_ordered)],
+    described("a whole number from 1 to 255, or a pair [lowest, highest] of them"),
+]
+Gpus = Annotated[Share | PositiveCount, described("a whole number, or a fraction below 1")]
+RewardClip = Annotated[StrictBool | Positive | None, described("true (the sign), false, or a limit above 0")]
+_Pair = PositiveCount | tuple[PositiveCount, PositiveCount]
+ConvFilters = Annotated[
+    list[tuple[PositiveCount, _Pair, _Pair] | tuple[PositiveCount, _Pair, _Pair, Literal["same", "valid"]]],
+    Field(min_length=1),
+    described("a list of [channels, kernel, stride], each with an optional padding of same or valid"),
+]
+ImportPath = Annotated[str, AfterValidator(_import_path)]
+Wrapper = Annotated[
+    ImportPath | Annotated[dict[ImportPath, dict[str, Any] | None], Field(min_length=1, max_length=1)],
+    described("a list of module:Name, or of {module:Name: {argument: value}}"),
+]
+THRESHOLD: TypeAdapter[float] = TypeAdapter(Real)
+
+WITHOUT_MODULE = BeforeValidator(lambda name: name.rpartition(".")[2] if isinstance(name, str) else name)
+
+UNIFORM_BUFFERS = ("EpisodeReplayBuffer", "ReplayBuffer", "MultiAgentReplayBuffer", "MultiAgentEpisodeReplayBuffer")
+PRIORITIZED_BUFFERS = (
+    "PrioritizedEpisodeReplayBuffer",
+    "PrioritizedReplayBuffer",
+    "MultiAgentPrioritizedReplayBuffer",
+    "MultiAgentPrioritizedEpisodeReplayBuffer",
+)
+BufferType = Annotated[
+    Literal[(*UNIFORM_BUFFERS, *PRIORITIZED_BUFFERS)],  # type: ignore[valid-type]
+    WITHOUT_MODULE,
+]

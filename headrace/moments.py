@@ -1,0 +1,44 @@
+"""The running mean and spread of observations, for `observation_filter: MeanStdFilter`. NumPy only."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.specs import Specs
+
+SMALLEST_STD = 1e-6  # below it a value counts as constant
+
+
+class Moments(NamedTuple):
+    """Over the filtered leaves of an observation, flattened and joined."""
+
+    observations: int
+    mean: np.ndarray
+    squares: np.ndarray  # the sum of squared deviations
+
+    @classmethod
+    def none(cls, specs: Specs) -> "Moments":
+        size = sum(math.prod(specs.leaves[index].shape) for index in specs.filtered)
+        return cls(0, np.zeros(size), np.zeros(size))
+
+    @classmethod
+    def of(cls, records: np.ndarray, specs: Specs) -> "Moments":
+        columns = [records[specs.obs_fields[index]] for index in specs.filtered]
+        if not len(records) or not columns:
+            return cls.none(specs)
+        values = np.concatenate([column.reshape(len(records), -1) for column in columns], axis=1, dtype=np.float64)
+        mean = values.mean(axis=0)
+        return cls(len(records), mean, np.square(values - mean).sum(axis=0))
+
+    def merged(self, other: "Moments") -> "Moments":
+        total = self.observations + other.observations
+        share, gap = other.observations / max(total, 1), other.mean - self.mean
+        squares = self.squares + other.squares + np.square(gap) * self.observations * share
+        return Moments(total, self.mean + gap * share, squares)
+
+    def normaliser(self) -> np.ndarray:
+        """float32 [2, size]: what to subtract, and what to multiply by then. Constant values become 0."""
+        std = np.sqrt(self.squares / max(self.observations - 1, 1))
+        factor = np.divide(1, std, out=np.zeros_like(std), where=std > SMALLEST_STD)
+        return np.stack([self.mean, factor]).astype(np.float32)

@@ -1,0 +1,73 @@
+"""Where a run is kept: a directory on this machine, or a URI that fsspec can open."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any, cast
+from urllib.parse import unquote, urlsplit
+
+from headrace.errors import InputError
+
+Location = str | os.PathLike[str]
+
+
+def place(location: Location) -> Path:
+    """For a URI, the result only behaves like a `Path`: it cannot be linked, locked, synced or renamed."""
+    text = str(location)
+    if text.startswith("file://"):
+        return Path(unquote(urlsplit(text).path))
+    if "://" not in text:
+        return Path(os.path.expanduser(text))
+    from upath import UPath
+
+    try:
+        remote: Any = UPath(text)
+        remote.exists()
+    except Exception as error:
+        raise InputError(f"{text}: cannot be opened: {error}") from None
+    return cast(Path, remote)
+
+
+def is_remote(path: Path) -> bool:
+    return "://" in str(path)
+
+
+def write_durably(path: Path, data: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(data)
+        if not is_remote(path):
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def replace_contents(path: Path, data: bytes) -> None:
+    """Afterwards the file holds the old bytes or the new ones, whatever happens. A store's uploads are so already."""
+    draft = path if is_remote(path) else path.with_name(f".{path.name}.new")
+    write_durably(draft, data)
+    if draft != path:
+        draft.replace(path)
+
+
+def remove_tree(path: Path) -> None:
+    if not is_remote(path):
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        cast(Any, path).rmdir(recursive=True)
+
+
+def move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if is_remote(source):
+        remote: Any = source
+        remote.fs.mv(remote.path, cast(Any, target).path, recursive=True)
+    else:
+        source.rename(target)
+
+
+def sync_folder(folder: str | Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,174 @@
+"""A run that the program advances itself, as with RLlib's `Algorithm`."""
+
+import os
+import shutil
+import weakref
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from headrace.cluster.joining import cluster_address
+from headrace.configs import metrics
+from headrace.configs.sources import ConfigSource
+from headrace.configs.trials import load_experiments
+from headrace.errors import InputError
+from headrace.places import Location, place
+from headrace.run import resume
+from headrace.run.directory import check_usable, default_output, holds_a_run
+from headrace.run.interrupts import Interrupts
+from headrace.run.launch import checked
+from headrace.run.progress import messages_on_stderr
+from headrace.run.results import evaluation_row, with_older_names
+from headrace.run.training import Training
+
+if TYPE_CHECKING:
+    from headrace.policy import Policy
+
+
+class SavedPath(str):
+    """Older RLlib returns a checkpoint's path from `save`, and newer RLlib a result with `.checkpoint.path`."""
+
+    @property
+    def checkpoint(self) -> Any:
+        return SimpleNamespace(path=str(self))
+
+
+class Algorithm:
+    """What a builder's `.build()` returns. Nothing trains between two calls."""
+
+    def __init__(self, config: ConfigSource, output: Location | None = None) -> None:
+        experiment, *others = load_experiments(config)
+        if others:
+            raise InputError(f"{experiment.label}: has {len(others) + 1} trials. Give a sweep to headrace.train.")
+        self.config = config
+        self._address = cluster_address(None)
+        self._parent = experiment.options.storage_path
+        self._output = None if output is None else place(output)
+        if self._output:
+            check_usable(self._output, resume=False)
+        with messages_on_stderr():
+            self._prepared = checked(experiment, on_this_machine=not self._address)
+        self._restore: Location | None = None
+        self._training: Training | None = None
+        self._policy: Policy | None = None
+        self._policy_iteration = -1
+
+    @property
+    def iteration(self) -> int:
+        return self._opened().row.get(metrics.ITERATION, 0)
+
+    @property
+    def logdir(self) -> str:
+        return str(self._opened().directory.path)
+
+    def train(self) -> dict[str, Any]:
+        """One iteration. The result has today's keys and RLlib's older ones."""
+        with messages_on_stderr():
+            return with_older_names(
+                self._opened().with_driver(lambda driver: driver.step(lambda _: None, then_rest=True))
+            )
+
+    def evaluate(self) -> dict[str, Any]:
+        """Play `evaluation_duration` episodes, or steps, in this process."""
+        training = self._opened()
+        evaluator = self._prepared.plan.make_evaluator(self._prepared.maker, self.iteration)
+        try:
+            played = evaluator.play_as_configured(self._published(), training.row.get(metrics.STEPS, 0))
+        finally:
+            evaluator.close()
+        result = with_older_names(evaluation_row(played))["evaluation"]
+        return {**result, "evaluation": result}
+
+    def compute_single_action(self, observation: Any, explore: bool | None = None) -> Any:
+        """The greedy action. With a frame stack, use `get_policy()` and reset it at each episode's start."""
+        if explore:
+            raise InputError("compute_single_action is greedy. Leave explore unset or False.")
+        return self.get_policy().act(observation)
+
+    def get_policy(self) -> "Policy":
+        """The policy as it is now, as `headrace.load_policy` would give it."""
+        from headrace.learner.inference import Inference
+        from headrace.policy import Policy
+
+        plan = self._prepared.plan
+        if not self._policy:
+            self._inference = Inference(plan.settings, plan.specs)
+            self._policy = Policy(self._inference, plan.settings, plan.specs)
+        if self._policy_iteration != self.iteration:
+            weights, normaliser = self._published()
+            self._inference.load_vector(weights.vector)
+            self._inference.load_normaliser(normaliser)
+            self._policy_iteration = self.iteration
+        return self._policy
+
+    def save(self, checkpoint_dir: Location | None = None) -> SavedPath:
+        """Write a checkpoint into the run directory, and with `checkpoint_dir` a copy of it there."""
+        if not self.iteration:
+            raise InputError("there is nothing to save before the first train().")
+        with messages_on_stderr():
+            path = self._opened().with_driver(lambda driver: driver.save(at_rest=True))
+        return SavedPath(path if checkpoint_dir is None else _copy(path, Path(os.path.expanduser(checkpoint_dir))))
+
+    save_to_path = save
+
+    def restore(self, checkpoint_path: Any) -> None:
+        """Go on from a checkpoint. If this run has trained already, it ends, and a new run directory begins."""
+        source = getattr(getattr(checkpoint_path, "checkpoint", checkpoint_path), "path", checkpoint_path)
+        start = resume.verified(self._prepared, source).path
+        self.stop()
+        self._restore, self._policy_iteration = start, -1
+
+    restore_from_path = restore
+
+    def stop(self, save: bool = True) -> None:
+        """Write the final checkpoint and end the actors. The program's end does the latter too."""
+        if self._training:
+            try:
+                if save and self._training.has_stepped:
+                    self._restore = self.save()
+            finally:
+                self._training = None
+                self._close()
+
+    def _opened(self) -> Training:
+        if not self._training:
+            if not self._output or holds_a_run(self._output):
+                parent = str(self._output.parent) if self._output else self._parent
+                self._output = default_output(
+                    self._output.name if self._output else self._prepared.plan.settings.run, parent
+                )
+            stack = ExitStack()
+            with messages_on_stderr():
+                training = Training(self._prepared, self._output, Interrupts(), False, self._address, self._restore)
+                self._training = stack.enter_context(training)
+            self._close = weakref.finalize(self, stack.close)
+        return self._training
+
+    def _published(self) -> Any:
+        training = self._opened()
+        with messages_on_stderr():
+            return training.with_driver(lambda _: training.pipeline.published())
+
+
+def _copy(checkpoint: Path, target: Path) -> Path:
+    """Over an earlier checkpoint there, as scripts that save in a loop expect, but over nothing else."""
+    from headrace.checkpoint import MANIFEST
+
+    def link_or_copy(source: str, destination: str) -> None:
+        try:
+            os.link(source, destination)
+        except OSError:
+            shutil.copyfile(source, destination)
+
+    if target.exists() and any(target.iterdir()) and not (target / MANIFEST).exists():
+        target = target / checkpoint.name
+    draft, old = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "old"))
+    for each in (draft, old):
+        shutil.rmtree(each, ignore_errors=True)
+    shutil.copytree(checkpoint, draft, copy_function=link_or_copy)
+    if target.exists():
+        target.rename(old)
+    draft.rename(target)
+    shutil.rmtree(old, ignore_errors=True)
+    return target

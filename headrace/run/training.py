@@ -1,0 +1,170 @@
+"""One trial from start to end: its directory, its Ray, and a new pipeline whenever one is lost."""
+
+import logging
+import math
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self, TypeVar
+
+from headrace.checkpoint import Checkpoint
+from headrace.cluster import machine
+from headrace.cluster.joining import joined_ray
+from headrace.cluster.local import local_ray, ray_is_running
+from headrace.configs import metrics
+from headrace.configs.schema import Settings
+from headrace.errors import HeadraceError, RoleLost, RunError
+from headrace.places import Location
+from headrace.run import resume
+from headrace.run.directory import RunDirectory
+from headrace.run.driver import Driver
+from headrace.run.interrupts import Interrupts
+from headrace.run.pipeline import Pipeline
+from headrace.run.preflight import Prepared
+from headrace.run.results import Result, Row, nested, reached
+
+RESTORES = "fault_tolerance/num_restores"
+
+T = TypeVar("T")
+log = logging.getLogger("headrace")
+
+
+class Training:
+    """Entering claims the directory and finds the checkpoint to go on from. The roles start at the first step."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        output: Path,
+        interrupts: Interrupts,
+        resuming: bool = False,
+        address: str | None = None,
+        restore: Location | None = None,
+    ) -> None:
+        self._prepared, self._output, self._interrupts = prepared, output, interrupts
+        self._resuming, self._address = resuming, address
+        self._restore = restore or prepared.experiment.options.restore
+        self._whole_run, self._one_pipeline = ExitStack(), ExitStack()
+        self._driver: Driver | None = None
+        self._failures = 0
+        self._has_ray = False
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self.directory = stack.enter_context(RunDirectory(self._output, self._resuming))
+            self.start = resume.starting_point(self._prepared, self.directory.path, self._restore)
+            self._whole_run = stack.pop_all()
+        self._earlier_restores = self.row.get(RESTORES, 0)
+        if self.start:
+            log.info(f"Going on from {self.start.path}, at {self.row[metrics.STEPS]:,} steps.")
+            for key, old, new in resume.changed_keys(self._prepared, self.start):
+                log.warning(f"Notice: {key} was {old}, and is now {new}.")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._whole_run:
+            self._one_pipeline.close()
+
+    @property
+    def row(self) -> Row:
+        return self._driver.row if self._driver else self.start.manifest["result"] if self.start else {}
+
+    @property
+    def finished(self) -> bool:
+        if self._driver:
+            return self._driver.finished
+        # A pre-empted job is started again with the same command, also when it had just finished.
+        own = self.start and self.start.path.parent.absolute() == self.directory.path
+        return bool(own and not self._failures and reached(self.row, self._prepared.experiment.stop))
+
+    @property
+    def has_stepped(self) -> bool:
+        return bool(
+            self._driver and self._driver.row and self._driver.row is not (self.start and self.start.manifest["result"])
+        )
+
+    def result(self) -> Result:
+        checkpoint = self._driver.checkpoint if self._driver else self.start and self.start.path.absolute()
+        assert checkpoint
+        return Result(self.directory.path, checkpoint, nested(self.row))
+
+    def with_driver(self, work: Callable[[Driver], T]) -> T:
+        """If the learner or the replay is lost meanwhile, go back to the last checkpoint and try again."""
+        allowed = self._prepared.experiment.options.max_failures
+        while True:
+            try:
+                return work(self._driver or self._open())
+            except RoleLost as error:
+                self._failures += 1
+                if 0 <= allowed < self._failures or self._interrupts.received:
+                    raise RunError(
+                        f"{error}\nThat is failure {self._failures}, and max_failures is {allowed}. "
+                        "--resume goes on from the last checkpoint."
+                    ) from None
+                log.warning(str(error))
+                self._driver = None
+                self._one_pipeline.close()
+                self.start = resume.starting_point(self._prepared, self.directory.path, self._restore)
+                origin = f"Restoring {self.start.path}" if self.start else "No checkpoint yet, so starting afresh"
+                log.warning(f"{origin} (failure {self._failures}; max_failures is {allowed}).")
+            except OSError as error:
+                raise RunError(f"{self.directory.path} could not be written: {error}") from error
+
+    def _open(self) -> Driver:
+        prepared = self._prepared.continuing(self.start)
+        self.directory.begin(prepared.experiment.config_json(), self.start.manifest["result"] if self.start else None)
+        if not self._failures:
+            log.info(_headline(prepared, self._output))
+        self._interrupts.training = False
+        self.pipeline = self._open_pipeline(prepared, self.start)
+        log.info(f"The learner is on {self.pipeline.device}, ready in {self.pipeline.compile_time_s:.1f} s.")
+        restores = self._earlier_restores + self._failures
+        self._driver = driver = Driver(prepared, self.pipeline, self.directory, self._interrupts, self.start, restores)
+        self._interrupts.training = True
+
+        def finish_saving() -> None:
+            # A checkpoint that is under way is from before whatever ends this pipeline, and needs its chunks.
+            with suppress(HeadraceError):
+                driver.saver.is_free(prepared.plan.settings.stall_timeout_s)
+
+        self._one_pipeline.callback(finish_saving)
+        return driver
+
+    def _open_pipeline(self, prepared: Prepared, start: Checkpoint | None) -> Pipeline:
+        settings = prepared.plan.settings
+        if not settings.num_env_runners:
+            from headrace.run.in_process import InProcessPipeline
+
+            return self._one_pipeline.enter_context(InProcessPipeline(prepared.plan, prepared.maker, start))
+        if not self._has_ray:
+            # Ray's CPUs are only a count. It starts a worker for each, so one per role has them all warm up together.
+            roles = settings.num_env_runners + settings.shards + settings.evaluators + 1
+            if self._address:
+                self._whole_run.enter_context(joined_ray(self._address))
+            else:
+                gpus = math.ceil(learner_gpus(settings))
+                self._whole_run.enter_context(local_ray(roles, prepared.store_bytes, gpus, for_runs=True))
+            self._has_ray = True
+        from headrace.run.on_ray import RayPipeline
+
+        pipeline = RayPipeline(prepared.plan, prepared.maker, start, learner_gpus(settings), bool(self._address))
+        return self._one_pipeline.enter_context(pipeline)
+
+
+def learner_gpus(settings: Settings) -> float:
+    if settings.fake_gpus or settings.num_gpus is not None:
+        return 0 if settings.fake_gpus else settings.num_gpus or 0
+    if not ray_is_running():
+        return min(1, machine.usable_gpus())
+    ray = sys.modules["ray"]
+    group = ray.util.get_current_placement_group()
+    return min(1, sum(each.get("GPU", 0) for each in (group.bundle_specs if group else [ray.cluster_resources()])))
+
+
+def _headline(prepared: Prepared, path: Path) -> str:
+    settings = prepared.plan.settings
+    envs, runners = settings.num_envs_per_env_runner, settings.num_env_runners
+    where = f"{runners} x {envs} envs on Ray" if runners else f"{envs} env{'s' * (envs > 1)} in this process"
+    what = f"{settings.run} on {prepared.experiment.env_name}"
+    return f"{what}: {where}, replay ratio {settings.replay_ratio:.4g}, seed {prepared.plan.seed}. Writing to {path}"

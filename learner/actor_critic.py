@@ -1,0 +1,65 @@
+"""The networks of SAC, DDPG and TD3."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from headrace.configs.algorithms import ActorCriticSettings
+from headrace.configs.sections import EncoderSettings, NetworkSettings
+from headrace.learner.encoders import Body, Encoder, Observation
+from headrace.learner.networks import MLP
+from headrace.specs import Specs
+
+ADAM_EPS = 1e-7
+
+
+class Actor(nn.Module):
+    specs: Specs
+    settings: NetworkSettings
+    outputs: int
+    shared_encoder: EncoderSettings | None  # the critics', if the actor borrows it
+
+    @nn.compact
+    def __call__(self, obs: Observation, training: bool) -> jax.Array:
+        if self.shared_encoder:
+            features = jax.lax.stop_gradient(Encoder(self.specs, self.shared_encoder, name="encoder")(obs, False))
+        else:
+            features = Encoder(self.specs, self.settings, name="encoder")(obs, training)
+        return MLP((), "linear", self.outputs, name="head")(Body(self.specs, self.settings, name="body")(features))
+
+
+class Critics(nn.Module):
+    specs: Specs
+    settings: NetworkSettings
+    count: int
+    outputs: int = 1
+
+    @nn.compact
+    def __call__(self, obs: Observation, action: jax.Array | None, training: bool) -> jax.Array:
+        """[critics, batch, outputs]. A loop, because on a CPU batched matrix products are slower."""
+        features = Encoder(self.specs, self.settings, name="encoder")(obs, training)
+        bodies = [Body(self.specs, self.settings, name=f"body{index}")(features, action) for index in range(self.count)]
+        return jnp.stack([MLP((), "linear", self.outputs, name=f"head{i}")(body) for i, body in enumerate(bodies)])
+
+
+def with_model(network: NetworkSettings, settings: ActorCriticSettings) -> NetworkSettings:
+    """`model`'s encoder keys hold for each network that leaves its own at their defaults."""
+    unset = [name for name, field in EncoderSettings.model_fields.items() if getattr(network, name) == field.default]
+    return network.model_copy(update={name: getattr(settings.model, name) for name in unset})
+
+
+def borrow_encoder(actor: Any, critics: Any, settings: ActorCriticSettings) -> Any:
+    """The actor's variables, with the critics' encoder if it is shared."""
+    if not settings.model.share_encoder:
+        return actor
+    return {
+        name: own | {"encoder": critics[name]["encoder"]} if "encoder" in own else own for name, own in actor.items()
+    }
+
+
+def published(actor: Any, critics: Any, settings: ActorCriticSettings) -> dict[str, Any]:
+    """Runners need the critics only to compute priorities."""
+    prioritize = settings.replay_buffer_config.worker_side_prioritization
+    return {"actor": actor, "critics": critics} if prioritize else {"actor": actor}

@@ -1,0 +1,126 @@
+"""From observations to features: one-hot codes, convolutions for images, or the user's own module."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from headrace import imports
+from headrace.configs.sections import EncoderSettings, NetworkSettings
+from headrace.learner.networks import ACTIVATIONS, KERNEL_INIT, MLP
+from headrace.specs import LeafSpec, Specs
+
+Observation = tuple[jax.Array, ...]  # per leaf: [batch, frame stack, ...]
+
+_LARGEST_LAST_KERNEL = 11
+
+
+class Encoder(nn.Module):
+    specs: Specs
+    settings: EncoderSettings
+
+    @nn.compact
+    def __call__(self, obs: Observation, training: bool) -> jax.Array:
+        if self.settings.custom_model:
+            return self._custom(obs, training)
+        parts = [
+            ImageEncoder(leaf, self.settings, name=f"image{index}")(frames) if leaf.image_axes else _flat(leaf, frames)
+            for index, (leaf, frames) in enumerate(zip(self.specs.leaves, obs, strict=True))
+        ]
+        return jnp.concatenate(parts, axis=-1)
+
+    def _custom(self, obs: Observation, training: bool) -> jax.Array:
+        assert self.settings.custom_model
+        module = imports.find(self.settings.custom_model)(**self.settings.custom_model_config, name="custom")
+        leaves = [
+            frames if leaf.classes else _floats(leaf, frames)
+            for leaf, frames in zip(self.specs.leaves, obs, strict=True)
+        ]
+        nested = self.specs.nest([frames[:, 0] if frames.shape[1] == 1 else frames for frames in leaves])
+        flags = {
+            name: training for name in ("train", "training") if name in inspect.signature(module.__call__).parameters
+        }
+        return module(nested, **flags).reshape(len(obs[0]), -1)
+
+
+class ImageEncoder(nn.Module):
+    leaf: LeafSpec
+    settings: EncoderSettings
+
+    @nn.compact
+    def __call__(self, frames: jax.Array) -> jax.Array:
+        assert self.leaf.image_axes
+        height, width = (axis + 2 for axis in self.leaf.image_axes)
+        x = jnp.moveaxis(frames, (height, width), (1, 2))
+        x = _floats(self.leaf, x.reshape(*x.shape[:3], -1))
+        filters: Sequence[Any] = self.settings.conv_filters or default_filters(*x.shape[1:3])
+        for index, (channels, kernel, stride, *padding) in enumerate(filters):
+            # As in RLlib, only the last layer is unpadded.
+            valid = padding == ["valid"] if padding else index == len(filters) - 1
+            kernel = (kernel, kernel) if isinstance(kernel, int) else tuple(kernel)
+            if valid and (kernel[0] > x.shape[1] or kernel[1] > x.shape[2]):
+                raise ValueError(
+                    f"layer {index + 1} of conv_filters has a kernel of {kernel}, but only {x.shape[1:3]} pixels of "
+                    f"{self.leaf.name} are left by then"
+                )
+            if valid and kernel == x.shape[1:3]:
+                # The same sums as a convolution, and much faster.
+                x = nn.Dense(channels, kernel_init=KERNEL_INIT)(x.reshape(len(x), -1))[:, None, None]
+            else:
+                x = nn.Conv(channels, kernel, stride, "VALID" if valid else "SAME", kernel_init=KERNEL_INIT)(x)
+            x = ACTIVATIONS[self.settings.conv_activation](x)
+        return x.reshape(len(x), -1)
+
+
+class Body(nn.Module):
+    """The layers after the encoder, which for a critic also take the action."""
+
+    specs: Specs
+    settings: NetworkSettings
+
+    @nn.compact
+    def __call__(self, features: jax.Array, action: jax.Array | None = None) -> jax.Array:
+        model = self.settings
+        if action is not None:
+            features = jnp.concatenate([features, action], axis=-1)
+        if action is not None or not (model.custom_model or all(leaf.image_axes for leaf in self.specs.leaves)):
+            features = MLP(model.fcnet_hiddens, model.fcnet_activation, name="fcnet")(features)
+        return MLP(model.post_fcnet_hiddens, model.post_fcnet_activation, name="post_fcnet")(features)
+
+
+def default_filters(height: int, width: int) -> list[tuple[Any, ...]]:
+    """Strided layers until the image is small, then one over all that is left. For 84 and 42 these are RLlib's."""
+    if max(height, width) <= _LARGEST_LAST_KERNEL:
+        return [(16, 3, 1, "valid"), (128, (height - 2, width - 2), 1)]
+    filters: list[tuple[Any, ...]] = []
+    while max(height, width) > _LARGEST_LAST_KERNEL:
+        stride = 4 if not filters and min(height, width) >= 64 else 2
+        filters.append((min(16 << len(filters), 64), 2 * stride, stride))
+        height, width = -(-height // stride), -(-width // stride)
+    return [*filters, (256, (height, width), 1)]
+
+
+def blank_observation(specs: Specs, frame_stack: int) -> Observation:
+    """A batch of one, to initialise a network with."""
+    return tuple(jnp.zeros((1, frame_stack, *leaf.shape), leaf.device_dtype) for leaf in specs.leaves)
+
+
+def _floats(leaf: LeafSpec, values: jax.Array) -> jax.Array:
+    # Bytes that a filter has normalised are floats already, and are not scaled again.
+    return values.astype(jnp.float32) * leaf.scale if values.dtype == jnp.uint8 else values.astype(jnp.float32)
+
+
+def _flat(leaf: LeafSpec, frames: jax.Array) -> jax.Array:
+    batch, stack = frames.shape[:2]
+    values = frames.reshape(batch, stack, math.prod(leaf.shape))
+    if leaf.classes:
+        # One comparison makes every element's one-hot code, whatever their sizes.
+        element = np.repeat(np.arange(len(leaf.classes)), leaf.classes)
+        category = np.concatenate([start + np.arange(n) for start, n in zip(leaf.starts, leaf.classes, strict=True)])
+        values = values[..., element].astype(jnp.int32) == category.astype(np.int32)
+    return _floats(leaf, values.reshape(batch, -1))
