@@ -28,6 +28,8 @@ class SerialGroup:
         self._envs = envs
         self._leaves = [np.zeros((len(envs), *leaf.shape), leaf.dtype) for leaf in self.specs.leaves]
         self._columns = list(zip(self.specs.leaves, self._leaves, strict=True))
+        leaf = self.specs.leaves[0]
+        self._bare_array = None if leaf.path else (leaf.shape, leaf.numpy_dtype)  # the usual case, which needs no care
 
     def reset(self, recorder: Recorder, seed: int | None) -> None:
         for index in range(self.count):
@@ -41,8 +43,11 @@ class SerialGroup:
             obs, reward, terminated, truncated, info = (
                 outcome if type(outcome) is tuple and len(outcome) == 5 else five_parts(outcome)
             )
-            for leaf, column in self._columns:
-                column[index] = read_leaf(leaf, obs)
+            if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._bare_array:
+                self._leaves[0][index] = obs
+            else:
+                for leaf, column in self._columns:
+                    column[index] = read_leaf(leaf, obs)
             rewards.append(reward if type(reward) is float else as_number(reward))
             kinds.append(_TERMINATED if terminated else _TRUNCATED if truncated else _STEP)
             if terminated and not truncated and game_goes_on(info):

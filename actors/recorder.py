@@ -10,6 +10,7 @@ from headrace.specs import Kind, Specs
 
 Envs = slice | np.ndarray  # which of a runner's envs
 ALL = slice(None)
+_STEP = int(Kind.STEP)
 
 
 class Recorder:
@@ -46,8 +47,8 @@ class Recorder:
         self.steps += at.stop - at.start
         self._returns[envs] += rewards
         self._lengths[envs] += 1
-        if max(kinds) > Kind.STEP:
-            ended = self._envs[at][self._kind[at] > Kind.STEP]
+        if max(kinds) > _STEP:
+            ended = self._envs[at][self._kind[at] > _STEP]
             for env in ended.tolist():
                 if env not in goes_on:
                     if env < self._reporting:

@@ -48,8 +48,8 @@ class EnvRunner:
             self._exploration = Exploration(settings, specs, index, count, rng)
             # Of several envs, an evaluation follows the first: taking episodes as they end would favour short ones.
             self._recorder = Recorder(specs, count, settings.frame_stack, reporting=1 if evaluates else count)
-            self._inference = Inference(settings, specs, policy_seed)
-            self._inference.act(self._recorder.frames.arrays, self._exploration.samples_policy)  # compiles
+            self._inference = Inference(settings, specs, policy_seed, count, self._exploration.samples_policy)
+            self._inference.act(self._recorder.frames.arrays)  # compiles
             prioritizes = settings.replay_buffer_config.worker_side_prioritization and not evaluates
             self._priorities = FirstPriorities(layout, count, self._inference) if prioritizes else None
             self.restart_episodes(seed if isinstance(seed, int) else env_seed)
@@ -74,7 +74,7 @@ class EnvRunner:
         mask = None if specs.mask is None else frames[specs.mask][:, -1]
         deadline = time.monotonic() + time_limit_s
         for t in range(grant.vector_steps):
-            chosen = self._inference.act(frames, exploration.samples_policy) if exploration.needs_policy(t) else None
+            chosen = self._inference.act(frames) if exploration.needs_policy(t) else None
             actions = specs.action.to_env(exploration.actions(t, chosen, mask))
             try:
                 self.envs.step(self._recorder, actions)

@@ -86,8 +86,8 @@ class Settings(Section):
     """The replay ratio: transitions trained per env step."""
     num_steps_sampled_before_learning_starts: Count = 1000
     """Env steps before the first update."""
-    max_policy_lag: PositiveCount = 256
-    """The most updates that may pass while a runner acts on one set of weights."""
+    max_policy_lag: PositiveCount = 500
+    """The most updates that may pass while a runner acts on one set of weights. The mean is at most about half."""
     optimizer: OptimizerSettings = OptimizerSettings()
 
     gamma: Share = 0.99

@@ -30,7 +30,7 @@ class Policy:
         (self._frames.push if self._in_episode else self._frames.start)(slice(None), leaves)
         self._in_episode = True
         spec = self._specs.action
-        actions = spec.to_env(self._inference.act(self._frames.arrays, sample=False))
+        actions = spec.to_env(self._inference.act(self._frames.arrays))
         return spec.one_by_one(actions)[0]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from headrace import imports
 from headrace.configs.sections import EncoderSettings, NetworkSettings
+from headrace.learner.convolution import Convolution
 from headrace.learner.networks import ACTIVATIONS, KERNEL_INIT, MLP
 from headrace.specs import LeafSpec, Specs
 
@@ -62,7 +63,7 @@ class ImageEncoder(nn.Module):
         for index, (channels, kernel, stride, *padding) in enumerate(filters):
             # As in RLlib, only the last layer is unpadded.
             valid = padding == ["valid"] if padding else index == len(filters) - 1
-            kernel = (kernel, kernel) if isinstance(kernel, int) else tuple(kernel)
+            kernel, stride = ((each, each) if isinstance(each, int) else tuple(each) for each in (kernel, stride))
             if valid and (kernel[0] > x.shape[1] or kernel[1] > x.shape[2]):
                 raise ValueError(
                     f"layer {index + 1} of conv_filters has a kernel of {kernel}, but only {x.shape[1:3]} pixels of "
@@ -72,7 +73,7 @@ class ImageEncoder(nn.Module):
                 # The same sums as a convolution, and much faster.
                 x = nn.Dense(channels, kernel_init=KERNEL_INIT)(x.reshape(len(x), -1))[:, None, None]
             else:
-                x = nn.Conv(channels, kernel, stride, "VALID" if valid else "SAME", kernel_init=KERNEL_INIT)(x)
+                x = Convolution(channels, kernel, stride, "VALID" if valid else "SAME")(x)
             x = ACTIVATIONS[self.settings.conv_activation](x)
         return x.reshape(len(x), -1)
 

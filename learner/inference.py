@@ -1,7 +1,8 @@
 """An algorithm's policy on the CPU, for runners and for saved policies alike."""
 
 from collections.abc import Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -10,11 +11,13 @@ import numpy as np
 from headrace.configs.schema import Settings
 from headrace.learner.algorithm import build_algorithm
 from headrace.learner.batches import blank_normaliser, for_device, normalised, padded, to_batch
+from headrace.learner.numpy_replica import NoReplica, Replica
 from headrace.learner.trees import from_arrays
 from headrace.messages import Block, Published, Weights
 from headrace.specs import Specs
 
 PRIORITY_ROWS = 64  # rows to a call: one size, so one compilation
+MAX_REPLICA_PRODUCTS = 1 << 20  # weights times envs; above it XLA's faster products outweigh its cost per call
 
 
 def weight_shapes(settings: Settings, specs: Specs) -> Any:
@@ -23,61 +26,84 @@ def weight_shapes(settings: Settings, specs: Specs) -> Any:
 
 
 class Inference:
-    def __init__(self, settings: Settings, specs: Specs, seed: int = 0) -> None:
+    def __init__(self, settings: Settings, specs: Specs, seed: int = 0, envs: int = 1, samples: bool = False) -> None:
+        """It acts for `envs` observations at a time: greedily, or with `samples` by drawing from the policy."""
         algorithm = build_algorithm(settings, specs)
         self._specs = specs
-        self._cpu = jax.local_devices(backend="cpu")[0]
-        self._key = np.array([seed, 0], np.uint32)
+        self._key = np.array([seed, 0], np.uint32) if samples else None
         self._shapes = weight_shapes(settings, specs)
-        self._weights: list[jax.Array] = []
-        # Weights are passed as a list: walking their tree on every call would cost more than a small network.
-        rebuild = partial(jax.tree.unflatten, jax.tree.structure(self._shapes))
+        self._weights = [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self._shapes)]
+        self._normaliser = blank_normaliser(settings, specs)
+        # They are passed as a list: walking their tree on every call would cost more than a small network.
+        rebuild, count = partial(jax.tree.unflatten, jax.tree.structure(self._shapes)), len(self._weights)
 
-        def act(weights: list[jax.Array], normaliser: Any, obs: Any, key: Any) -> jax.Array:
-            return algorithm.act(rebuild(weights), normalised(obs, normaliser, specs), key)
+        def policy(fixed: list[Any]) -> tuple[Any, Any]:
+            return rebuild(fixed[:count]), fixed[count] if len(fixed) > count else None
 
-        def priorities(weights: list[jax.Array], normaliser: Any, block: Block) -> jax.Array:
-            return algorithm.priorities(rebuild(weights), to_batch(block, specs, settings.frame_stack, normaliser))
+        def act(fixed: list[Any], obs: Sequence[Any], key: Any = None) -> jax.Array:
+            weights, normaliser = policy(fixed)
+            return algorithm.act(weights, normalised(obs, normaliser, specs), key)
+
+        def priorities(fixed: list[Any], block: Block) -> jax.Array:
+            weights, normaliser = policy(fixed)
+            return algorithm.priorities(weights, to_batch(block, specs, settings.frame_stack, normaliser))
 
         self._act, self._priorities = jax.jit(act), jax.jit(priorities)
-        self.load_normaliser(blank_normaliser(settings, specs))
-        self.load_vector(np.zeros(sum(leaf.size for leaf in jax.tree.leaves(self._shapes)), np.float32))
+        self.replica: Replica | None = None
+        if not samples and envs * sum(leaf.size for leaf in self._weights) <= MAX_REPLICA_PRODUCTS:
+            obs = [np.zeros((envs, settings.frame_stack, *leaf.shape), leaf.device_dtype) for leaf in specs.leaves]
+            with suppress(NoReplica):
+                self.replica = Replica(act, self._fixed(), obs)
+        self._changed()
 
     def load_vector(self, vector: np.ndarray) -> None:
         """Take weights as the learner publishes them."""
-        shapes = jax.tree.leaves(self._shapes)
-        parts = np.split(vector, np.cumsum([leaf.size for leaf in shapes])[:-1])
-        self._load([part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in zip(parts, shapes, strict=True)])
+        parts = np.split(vector, np.cumsum([leaf.size for leaf in self._weights])[:-1])
+        pairs = zip(parts, self._weights, strict=True)
+        self._weights = [part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in pairs]
+        self._changed()
 
     def load_arrays(self, arrays: dict[str, np.ndarray]) -> None:
         """Take weights as a checkpoint holds them."""
-        self._load(jax.tree.leaves(from_arrays(self._shapes, arrays)))
-
-    def published(self) -> Published:
-        vector = np.concatenate([np.ravel(leaf) for leaf in self._weights], dtype=np.float32)
-        return Published(Weights(0, vector), jax.device_get(self._normaliser))
+        self._weights = jax.tree.leaves(from_arrays(self._shapes, arrays))
+        self._changed()
 
     def load_normaliser(self, normaliser: np.ndarray | None) -> None:
-        self._normaliser = jax.device_put(normaliser, self._cpu)
+        self._normaliser = normaliser
+        self._changed()
 
-    def act(self, obs: Sequence[np.ndarray], sample: bool) -> np.ndarray:
-        """The agent's actions for leaves of [batch, frame stack, ...]."""
-        if sample:
+    def published(self) -> Published:
+        vector = np.concatenate([leaf.ravel() for leaf in self._weights], dtype=np.float32)
+        return Published(Weights(0, vector), self._normaliser)
+
+    def act(self, obs: Sequence[np.ndarray]) -> np.ndarray:
+        """The agent's actions for leaves of [envs, frame stack, ...]."""
+        if self.replica:
+            return self.replica(obs)
+        if self._key is not None:
             # A key is any two words, and keys that differ give independent streams.
-            self._key += np.array([0, 1], np.uint32)
-        return np.asarray(self._act(self._weights, self._normaliser, tuple(obs), self._key if sample else None))
+            self._key = self._key + np.array([0, 1], np.uint32)
+        return np.asarray(self._act(self._on_cpu, tuple(obs), self._key))
 
     def priorities(self, block: Block) -> np.ndarray:
         rows = len(block.id)
         block = padded(for_device(block, self._specs), -(-max(rows, 1) // PRIORITY_ROWS) * PRIORITY_ROWS)
         parts = [
-            self._priorities(self._weights, self._normaliser, _rows(block, start))
-            for start in range(0, len(block.shift), PRIORITY_ROWS)
+            self._priorities(self._on_cpu, _rows(block, start)) for start in range(0, len(block.shift), PRIORITY_ROWS)
         ]
         return np.concatenate(parts)[:rows]
 
-    def _load(self, leaves: list[np.ndarray]) -> None:
-        self._weights = jax.device_put(leaves, self._cpu)
+    @cached_property
+    def _on_cpu(self) -> list[jax.Array]:
+        return jax.device_put(self._fixed(), jax.local_devices(backend="cpu")[0])
+
+    def _fixed(self) -> list[np.ndarray]:
+        return self._weights if self._normaliser is None else [*self._weights, self._normaliser]
+
+    def _changed(self) -> None:
+        self.__dict__.pop("_on_cpu", None)
+        if self.replica:
+            self.replica.fix(self._fixed())
 
 
 def _rows(block: Block, start: int) -> Any:

@@ -1,0 +1,16 @@
+# SAC on HalfCheetah for a million steps. Needs the mujoco extra.
+halfcheetah-sac:
+  env: HalfCheetah-v5
+  run: SAC
+  stop:
+    num_env_steps_sampled_lifetime: 1_000_000
+  checkpoint_config: {checkpoint_frequency: 10, num_to_keep: 2}
+  config:
+    num_env_runners: 1
+    num_envs_per_env_runner: 4
+    training_intensity: 256  # one update for each env step
+    num_steps_sampled_before_learning_starts: 10_000
+    exploration_config: {random_timesteps: 10_000}
+    replay_buffer_config: {type: EpisodeReplayBuffer, capacity: 1_000_000}
+    metrics_num_episodes_for_smoothing: 20
+    min_sample_timesteps_per_iteration: 4000
