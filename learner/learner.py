@@ -14,6 +14,7 @@ from headrace.configs.schema import Settings
 from headrace.errors import RunError
 from headrace.learner.algorithm import build_algorithm
 from headrace.learner.batches import blank_block, blank_normaliser, for_device, padded
+from headrace.learner.compile_cache import keep_compiled_code
 from headrace.learner.devices import place_learner
 from headrace.learner.feed import Prefetcher, to_device
 from headrace.learner.fused import FusedUpdate, Outcome
@@ -48,6 +49,7 @@ class Running(NamedTuple):
 class Learner:
     def __init__(self, settings: Settings, specs: Specs, frames_per_row: int, block_updates: int, seed: int) -> None:
         began = time.perf_counter()
+        keep_compiled_code()
         self.placement = place_learner(settings)
         self.algorithm = build_algorithm(settings, specs)
         self.updates = 0

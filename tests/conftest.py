@@ -19,6 +19,10 @@ def pytest_configure(config):
     support = str(Path(__file__).parent / "support")
     path = os.pathsep.join(filter(None, [support, os.environ.get("PYTHONPATH")]))
     os.environ.update(HOME=home.name, RAY_USAGE_STATS_ENABLED="0", PYTHONPATH=path)
+    # Tests spend their time compiling tiny networks, not running them.
+    os.environ.update(JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_NUM_CPU_DEVICES="2")
+    for name in ("RAY_ADDRESS", "XDG_CACHE_HOME"):
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session")

@@ -2,22 +2,11 @@ import numpy as np
 import pytest
 from forcing import weights_that_choose
 from ledger import assert_exact
-from making import all_rows, prepared
+from making import all_rows, collect, prepared
 
 from headrace.buffer.table import Table
 from headrace.errors import EnvError, InputError, RunError
 from headrace.messages import Grant
-
-
-def collect(ready, lengths, index=0, incarnation=0, weights=None, env_steps=0):
-    """Fragments of these lengths from one runner, and a table that holds them."""
-    runner = ready.plan.make_runner(ready.maker, index, incarnation)
-    table = Table(ready.plan.replay.layout, ready.plan.settings.num_envs_per_env_runner)
-    fragments = [runner.collect(Grant(length, env_steps, weights)) for length in lengths]
-    runner.close()
-    for fragment in fragments:
-        table.insert(fragment.records, fragment.envs, fragment.priorities)
-    return fragments, table
 
 
 def steps_logged(directory):
@@ -110,7 +99,7 @@ def test_an_ape_x_runner_sends_each_rows_td_error():
     rows = all_rows(table)  # Q is 1 for action 2 and otherwise 0
     expected = np.abs(rows.reward + rows.discount - (rows.action == 2))
     np.testing.assert_allclose(np.concatenate([fragment.priorities for fragment in fragments]), expected, atol=1e-5)
-    np.testing.assert_allclose(table.contents().masses, (expected + 1e-6) ** 0.6, atol=1e-3)
+    np.testing.assert_allclose(table.contents().row_index.masses, (expected + 1e-6) ** 0.6, atol=1e-3)
 
 
 def test_sac_explores_within_the_bounds_and_replay_holds_the_envs_units():

@@ -1,52 +1,15 @@
-from pathlib import Path
+from collections import Counter
+from copy import deepcopy
 
 import numpy as np
 import pytest
+from feeding import GAMMA, Feeder
 from hypothesis import given
 from hypothesis import strategies as st
-from making import DISCRETE, all_rows
-from naive_replay import NaiveReplay
+from making import DISCRETE, all_rows, reloaded
 
-from headrace.buffer.layout import Layout
-from headrace.buffer.storage import load_table, save_table
-from headrace.buffer.table import Table
-from headrace.checked_files import CheckedFiles
+from headrace.buffer.replay_buffer import stack_on_host
 from headrace.specs import Kind
-
-GAMMA = 0.9
-
-
-class Feeder:
-    """Sends the same interleaved episodes to a table and to the reference."""
-
-    def __init__(self, capacity, n_step=1, frame_stack=1, alpha=0.0, streams=4, end_chance=0.15, seed=0):
-        self.table = Table(Layout(DISCRETE, capacity, n_step, GAMMA, frame_stack, alpha), streams, seed)
-        self.naive = NaiveReplay(capacity, n_step, GAMMA, frame_stack)
-        self.rng, self.end_chance, self.open = np.random.default_rng(seed), end_chance, [False] * streams
-        # Very uneven speeds, so that a slow stream's windows reach far back.
-        self.speeds = 8.0 ** -np.arange(streams) / sum(8.0 ** -np.arange(streams))
-
-    def feed(self, count, crash_chance=0.0):
-        rng = self.rng
-        records, streams = np.zeros(count, DISCRETE.record), rng.choice(len(self.open), count, p=self.speeds)
-        for record, stream in zip(records, streams, strict=True):
-            kind = rng.choice([Kind.TRUNCATED, Kind.TERMINATED]) if rng.random() < self.end_chance else Kind.STEP
-            kind = kind if self.open[stream] and rng.random() >= crash_chance else Kind.START
-            self.open[stream] = kind <= Kind.STEP
-            record["kind"], record["obs0"] = kind, rng.normal(size=3)
-            record["action"], record["reward"] = rng.integers(4), rng.normal()
-            self.naive.add(stream, kind, record["obs0"].tolist(), int(record["action"]), float(record["reward"]))
-        self.table.insert(records, streams)
-
-    def assert_same(self, table=None):
-        table, rows = table or self.table, self.naive.rows
-        assert (table.size, table.next_id) == (len(rows), len(self.naive.every_row))
-        batch = all_rows(table)
-        assert batch.obs.tolist() == [row[0] for row in rows]
-        assert batch.action.tolist() == [row[1] for row in rows]
-        assert batch.next_obs.tolist() == [row[4] for row in rows]
-        np.testing.assert_allclose(batch.reward, [row[2] for row in rows], atol=1e-5)
-        np.testing.assert_allclose(batch.discount, [row[3] for row in rows], rtol=1e-6)
 
 
 @given(
@@ -105,21 +68,19 @@ def test_late_priorities_are_dropped_and_counted_also_after_a_reload():
     feeder.feed(80)
     old = feeder.table.sample(20, beta=1.0).id
     feeder.feed(200)
-    entry, listing = save_table(feeder.table, Path("saved"))
-    for table in (feeder.table, load_table(entry, CheckedFiles(Path("saved"), listing), DISCRETE)):
+    for table in (feeder.table, reloaded([feeder.table])[0]):
         table.update_priorities(old, np.full(20, 1e6))
         assert table.late_priorities_dropped == 20
-        assert table.contents().masses.tolist() == [1.0] * 50
+        assert table.contents().row_index.masses.tolist() == [1.0] * 50
 
 
 def test_a_saved_table_comes_back_with_the_same_rows_and_priorities():
     feeder = Feeder(300, n_step=3, frame_stack=4, alpha=0.5)
     feeder.feed(1003)
     feeder.table.update_priorities(np.arange(feeder.table.oldest_id, feeder.table.next_id), np.arange(300.0))
-    entry, listing = save_table(feeder.table, Path("saved"))
-    loaded = load_table(entry, CheckedFiles(Path("saved"), listing), DISCRETE)
+    loaded = reloaded([feeder.table])[0]
     feeder.assert_same(loaded)
-    np.testing.assert_allclose(loaded.contents().masses, (np.arange(300) + 1e-6) ** 0.5)
+    np.testing.assert_allclose(loaded.contents().row_index.masses, (np.arange(300) + 1e-6) ** 0.5)
 
 
 def test_a_refused_insert_changes_nothing():
@@ -141,3 +102,28 @@ def test_sealed_chunks_are_read_only_and_never_copied():
     feeder.table.sample(32, beta=0.4)
     assert not first.flags.writeable
     assert np.shares_memory(first, feeder.table.contents().chunks[0])
+
+
+def test_with_a_range_of_n_each_draw_is_an_exact_window_and_both_ends_occur():
+    feeders = {n: Feeder(500, n_step=n, frame_stack=2, streams=1, end_chance=0.05) for n in (2, 3, 4)}
+    ranged = Feeder(500, n_step=4, frame_stack=2, streams=1, end_chance=0.05, shortest_n_step=2)
+    for feeder in (ranged, *feeders.values()):
+        feeder.feed(400)
+    batch = stack_on_host(ranged.table.sample(3000, beta=0), ranged.table.layout)
+    seen = Counter()
+    for obs, action, reward, discount, next_obs, _, row_id in zip(*batch, strict=True):
+        rows = {n: feeder.naive.every_row[row_id] for n, feeder in feeders.items()}
+        fitting = [n for n, row in rows.items() if row[4] == next_obs.tolist()]
+        assert (obs.tolist(), action) == rows[fitting[0]][:2]
+        assert (reward, discount) == pytest.approx(rows[fitting[0]][2:4], abs=1e-5)
+        seen[fitting[0]] += len(fitting) == 1
+    assert all(seen[n] > 700 for n in (2, 3, 4))
+
+
+def test_contents_stay_as_they_were_while_the_table_goes_on():
+    feeder = Feeder(320, n_step=2, alpha=0.5)
+    feeder.feed(405)
+    contents = feeder.table.contents()
+    copy = deepcopy(contents)
+    feeder.feed(1000)
+    np.testing.assert_equal(tuple(contents[2:]), tuple(copy[2:]))

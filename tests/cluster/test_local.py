@@ -61,11 +61,16 @@ def _users_project():
     Path("configs/__init__.py").write_text("raise SystemExit('the wrong configs')\n")
 
 
+def rows_logged():
+    return Path("run/result.json").read_text().count("\n") if Path("run/result.json").exists() else 0
+
+
 def watch(arguments, signal_number=None):
     """Runs a command to its end. Returns its status and stderr, and its family's command lines and addresses."""
     # The guard alone must keep Ray on loopback.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_ENABLE")}
     family, addresses, deadline = {}, set(), time.monotonic() + 200
+    rows_before = rows_logged()
     with open("stderr", "w") as stderr:
         driver = psutil.Popen(arguments, stderr=stderr, env=environment, start_new_session=True)
     try:
@@ -75,7 +80,7 @@ def watch(arguments, signal_number=None):
                     family.setdefault(process, set()).add(" ".join(process.cmdline()))
                     for connection in process.net_connections("inet"):
                         addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
-            if signal_number and Path("run/result.json").exists():
+            if signal_number and rows_logged() > rows_before:
                 os.killpg(driver.pid, signal_number)
                 signal_number = None
             time.sleep(0.2)
@@ -87,12 +92,19 @@ def watch(arguments, signal_number=None):
     return driver.returncode, Path("stderr").read_text(), set().union(*family.values()), addresses
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_run_stays_on_loopback_never_forks_and_saves_and_leaves_nothing_when_signalled(number, status):
-    config = write_config(experiment(env="mine:Mine", steps=10**9, num_env_runners=1))
-    code, stderr, command_lines, addresses = watch(command("train", config, "--output", "run"), number)
+def test_a_run_stays_on_loopback_never_forks_and_saves_and_leaves_nothing_when_signalled_fresh_or_resumed():
+    signalled_run(signal.SIGINT, 130, "SYNC")
+    Path("closed").unlink()
+    signalled_run(signal.SIGTERM, 143, "ASYNC")
+    assert len(list(Path("run").glob("checkpoint_*"))) == 2
+
+
+def signalled_run(number, status, mode):
+    config = write_config(experiment(env="mine:Mine", steps=10**9, num_env_runners=1, gym_env_vectorize_mode=mode))
+    code, stderr, command_lines, addresses = watch(command("train", config, "--output", "run", "--resume"), number)
     assert code == status, stderr
     assert "Traceback" not in stderr
+    assert "fork" not in stderr
     assert any("raylet" in line for line in command_lines)
     assert not any("dashboard.py" in line or "DashboardHead" in line for line in command_lines)
     assert addresses

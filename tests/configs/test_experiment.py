@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from headrace.configs.experiment import Overrides, load_experiments
 from headrace.configs.files import shipped_configs
+from headrace.configs.trials import Overrides, load_experiments
 from headrace.errors import InputError
 
 
@@ -25,11 +25,28 @@ def load(config="{}", run="DQN", stop="{training_iteration: 1}", **overrides):
         ({"config": "lr: .nan"}, "x.yaml:6: lr: must be a number of at least 0, or a list"),
         ({"config": "model: {fcnet_activation: rleu}"}, "not 'rleu'. Did you mean relu?"),
         ({"config": "model: 5"}, "x.yaml:6: model: must be a mapping of keys, not 5."),
-        ({"config": "lr: 0.1", "run": "SAC"}, "lr: is a key of DQN and APEX, not of SAC. Did you mean actor_lr or"),
+        ({"config": "twin_q: true"}, "twin_q: is a key of SAC, DDPG, TD3, APEX_DDPG, not of DQN."),
+        ({"config": "actor_le: 0.1", "run": "DDPG"}, "actor_le: is not a known key. Did you mean actor_lr?"),
+        ({"config": "{num_atoms: 51, v_min: 3, v_max: 3}"}, "v_min: v_min (3) must be below v_max (3)."),
+        ({"config": "n_step: [4, 2]"}, "n_step: must be a whole number from 1 to 255, or a pair"),
+        ({"config": "lr: {eval: '1 / 3'}"}, "x.yaml:6: lr: eval is not supported"),
+        ({"config": "input: {data.json: 0.25, sampler: 0.75}"}, "not from offline data"),
+        ({"config": "multiagent: {policies: [p0, p1]}"}, "not multi-agent envs"),
+        ({"config": "model: {custom_model: my_net}"}, "must be an import path, such as my_module:MyClass, not 'my_net'"),
+        ({"config": "parameter_noise: true"}, "ParameterNoise is not supported"),
+        ({"config": "exploration_config: {type: EpsilonGreedy}", "run": "DDPG"}, "not 'EpsilonGreedy'"),
+        ({"config": "batch_mode: complete_episodes"}, "Set training_intensity."),
+        ({"config": "normalize_actions: false", "run": "SAC"}, "an unsquashed Gaussian, is not supported"),
+        ({"config": "explore: True,"}, "explore: must be a valid boolean, not 'True,'."),
+        ({"config": "evaluation_config: {gamma: 1}"}, "cannot be changed for evaluation"),
+        ({"config": "{prioritized_replay: true, replay_buffer_config: {type: ReplayBuffer}}"}, "disagrees with"),
+        ({"config": "{num_gpus: 3}"}, "3 GPUs cannot share a train_batch_size of 32"),
+        ({"config": "{lr: {grid_search: []}}"}, "with a list of at least one value"),
+        ({"stop": "{evaluation/episode_reward_mean: 1}"}, "will never have a value. Set evaluation_interval."),
         ({"config": "model: {use_lstm: true}"}, "x.yaml:6: model.use_lstm: True is not supported"),
         ({"config": "num_workers: 1\n    num_env_runners: 2"}, "x.yaml:7: num_env_runners: disagrees with num_workers"),
         ({"config": "replay_buffer_config: {type: ReplayBuffer}", "run": "APEX"}, "x.yaml:6: replay_buffer_config: worker_side"),
-        ({"run": "PPO"}, "x.yaml:3: run: PPO is not supported"),
+        ({"run": "PPO"}, "x.yaml:3: run: PPO is on-policy, and so not supported"),
         ({"stop": "{env_runners/episode_retrun_mean: 1}"}, "x.yaml:4: stop.env_runners/episode_retrun_mean: is not a result key. Did you mean env_runners/episode_return_mean?"),
         ({"stop": "{time_total_s: soon}"}, "x.yaml:4: stop.time_total_s: must be a valid number"),
         ({"sets": ["gama=1"]}, "--set: gama: is not a known key. Did you mean gamma?"),
@@ -86,7 +103,7 @@ def test_the_ratio_and_the_target_period_mean_what_they_do_in_rllib(run, config,
 
 
 def test_a_key_without_effect_gets_a_notice():
-    assert load("framework: torch").notices == ["x.yaml:6: framework: has no effect in Headrace."]
+    assert load("framework: torch").notices == ["x.yaml:6: framework: has no effect: Headrace runs on JAX."]
 
 
 def test_a_run_in_one_process_ignores_the_clock_unless_asked():

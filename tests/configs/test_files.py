@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.configs.experiment import load_experiments
+from headrace.configs.trials import load_experiments
 from headrace.errors import InputError
 
 CLEAN = """\

@@ -2,24 +2,31 @@ import by_hand
 import jax
 import numpy as np
 import pytest
-from making import plan_for, random_draw
+from making import DISCRETE, plan_for, random_draw
 
 from headrace.learner.algorithm import Clock, build_algorithm
 from headrace.learner.batches import to_batch
+from headrace.learner.dqn import project
+from headrace.learner.networks import NoisyDense
+from headrace.messages import Batch
+from headrace.specs import LeafSpec, Specs
 
 
 def q_by_hand(params, obs):
     params = params["params"]
-    features = by_hand.mlp(params["trunk"]["MLP_0"], obs, "tanh", last_is_linear=False)
-    advantage = by_hand.mlp(params["advantage"], features, "relu", last_is_linear=True)
+    features = by_hand.mlp(params["body"]["fcnet"], obs, "tanh", last_is_linear=False)
+    advantage = by_hand.mlp(params.get("advantage") or params["head"], features, "relu", last_is_linear=True)
+    advantage = advantage.reshape(len(obs), 4, -1) if advantage.shape[1] > 4 else advantage
     if "value" not in params:
         return advantage
     value = by_hand.mlp(params["value"], features, "relu", last_is_linear=True)
-    return value + advantage - advantage.mean(axis=1, keepdims=True)
+    return value.reshape(len(obs), 1, *advantage.shape[2:]) + advantage - advantage.mean(axis=1, keepdims=True)
 
 
-def set_up(**config):
-    plan = plan_for(**{"hiddens": [5], "train_batch_size": 16, "grad_clip": None, **config})
+def set_up(run="DQN", **config):
+    plan = plan_for(
+        run, **{**({"hiddens": [5]} if run == "DQN" else {}), "train_batch_size": 16, "grad_clip": None, **config}
+    )
     algorithm = build_algorithm(plan.settings, plan.specs)
     state = jax.jit(algorithm.init)(jax.random.PRNGKey(0))
     state = state._replace(online=by_hand.shaken(state.online, 1), target=by_hand.shaken(state.online, 2))
@@ -65,5 +72,88 @@ def test_the_step_follows_the_learning_rate_schedule_and_gradients_are_clipped()
         after = update(state, batch, jax.random.PRNGKey(0), Clock(1, env_steps))[0]
         moves = jax.tree.map(lambda new, old: np.abs(new - old).max(), after.online, state.online)
         assert max(jax.tree.leaves(moves)) == pytest.approx(rate, rel=1e-3)  # Adam's first step is the rate
-    gradient = np.concatenate([10 * np.ravel(mu) for mu in jax.tree.leaves(after.moments[-1].mu)])
+    gradient = np.concatenate([10 * np.ravel(mu) for mu in jax.tree.leaves(after.moments.mu)])
     assert np.linalg.norm(gradient) == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("by", ["norm", "value"])
+def test_the_other_ways_to_clip(by):
+    algorithm, state, _, batch = set_up(grad_clip=1e-3, grad_clip_by=by)
+    after = jax.jit(algorithm.update)(state, batch, jax.random.PRNGKey(0), Clock(1, 0))[0]
+    measure = np.linalg.norm if by == "norm" else lambda gradient: np.abs(gradient).max()
+    sizes = [measure(10 * np.ravel(mu)) for mu in jax.tree.leaves(after.moments.mu)]
+    assert sizes == pytest.approx([1e-3] * len(sizes), rel=1e-3)
+
+
+def test_simple_q_takes_the_targets_maximum_under_a_huber_loss():
+    algorithm, state, block, batch = set_up("SimpleQ")
+    target = block.reward + block.discount * q_by_hand(state.target, block.frames[0][:, 1]).max(axis=1)
+
+    def loss_of(params):
+        q = q_by_hand(params, block.frames[0][:, 0])[np.arange(16), block.action]
+        return np.mean(block.weight * by_hand.huber(q - target))
+
+    after, _, metrics = jax.jit(algorithm.update)(state, batch, jax.random.PRNGKey(0), Clock(1, 0))
+    assert metrics["loss"] == pytest.approx(loss_of(state.online), rel=1e-4)
+    direction, expected = by_hand.slope(loss_of, state.online)
+    assert by_hand.slope_seen_by_adam(after.moments, direction) == pytest.approx(expected, rel=1e-3)
+
+
+def projected_by_hand(returns, chances, support):
+    shares = np.zeros(len(support))
+    for value, chance in zip(np.clip(returns, support[0], support[-1]), chances, strict=True):
+        below = min(np.searchsorted(support, value, side="right") - 1, len(support) - 2)
+        above_share = (value - support[below]) / (support[below + 1] - support[below])
+        shares[below : below + 2] += chance * (1 - above_share), chance * above_share
+    return shares
+
+
+@pytest.mark.parametrize(
+    ("reward", "discount"), [(0, 1), (0, 0), (1, 0), (0.3, 0.5), (-2, 0), (2, 0), (7, 0.9), (-7, 1)]
+)
+def test_the_c51_projection_keeps_all_probability_and_where_nothing_is_clipped_the_mean(reward, discount):
+    support = np.linspace(-2, 2, 9, dtype=np.float32)
+    chances = np.random.default_rng(0).dirichlet(np.ones(9))
+    returns = reward + discount * support
+    shares = np.asarray(project(returns[None], chances[None], support))[0]
+    np.testing.assert_allclose(shares, projected_by_hand(returns, chances, support), atol=1e-6)
+    assert shares.sum() == pytest.approx(1, abs=1e-6)
+    assert shares @ support == pytest.approx(chances @ np.clip(returns, -2, 2), abs=1e-5)
+
+
+def test_the_c51_loss_is_the_cross_entropy_with_the_projected_target():
+    algorithm, state, block, batch = set_up(num_atoms=7, v_min=-3, v_max=6)
+    support, rows, (obs, next_obs) = np.linspace(-3, 6, 7), np.arange(16), block.frames[0].swapaxes(0, 1)
+    chosen = (by_hand.softmax(q_by_hand(state.online, next_obs)) @ support).argmax(axis=1)
+    chances = by_hand.softmax(q_by_hand(state.target, next_obs))[rows, chosen]
+    targets = [projected_by_hand(block.reward[i] + block.discount[i] * support, chances[i], support) for i in rows]
+
+    def cross_entropies(params):
+        return -(targets * np.log(by_hand.softmax(q_by_hand(params, obs))[rows, block.action])).sum(axis=1)
+
+    after, priorities, _ = jax.jit(algorithm.update)(state, batch, jax.random.PRNGKey(0), Clock(1, 0))
+    np.testing.assert_allclose(priorities, cross_entropies(state.online), rtol=1e-4)
+    direction, expected = by_hand.slope(lambda params: np.mean(block.weight * cross_entropies(params)), state.online)
+    assert by_hand.slope_seen_by_adam(after.moments, direction) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_noisy_layer_has_the_mean_and_variance_of_factorised_noise():
+    layer, x = NoisyDense(3, sigma0=0.5), np.float32([[1, -2, 0.5, 3]])
+    variables = layer.init(jax.random.PRNGKey(0), x)
+    keys = jax.random.split(jax.random.PRNGKey(1), 20_000)
+    outputs = jax.jit(jax.vmap(lambda key: layer.apply(variables, x, rngs={"noise": key})))(keys)[:, 0]
+    plain = x[0] @ variables["params"]["kernel"] + variables["params"]["bias"]
+    square = np.sqrt(2 / np.pi)  # the mean square of sign(n) sqrt|n| for a standard normal n
+    np.testing.assert_allclose(layer.apply(variables, x)[0], plain, atol=1e-6)
+    np.testing.assert_allclose(outputs.mean(axis=0), plain, atol=0.03)
+    np.testing.assert_allclose(outputs.var(axis=0), 0.25**2 * square * (square * (x**2).sum() + 1), rtol=0.05)
+
+
+def test_the_target_takes_the_best_legal_next_action_and_an_empty_mask_gives_no_nan():
+    specs = Specs((LeafSpec(("action_mask",), (4,), "int8"),), DISCRETE.action, mask=0)
+    algorithm = build_algorithm(plan_for(specs=specs, dueling=False, double_q=True).settings, specs)
+    params = by_hand.zeros(algorithm).online
+    params["params"]["advantage"]["Dense_0"]["bias"][:] = 1, 5, 3, 9
+    masks = np.int8([[1, 1, 1, 1], [1, 1, 1, 0], [1, 0, 0, 0], [0, 0, 0, 0]])[:, None]
+    batch = Batch((masks[::-1],), np.zeros(4, int), np.ones(4), np.float32([1, 1, 1, 0]), (masks,), np.ones(4))
+    assert algorithm.target(params, params, batch, None).tolist() == [10, 6, 2, 1]

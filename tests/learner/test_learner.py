@@ -10,6 +10,7 @@ from making import plan_for, random_draw
 from headrace.errors import RunError
 from headrace.learner.algorithm import Clock
 from headrace.learner.batches import to_batch
+from headrace.learner.feed import to_device
 
 
 def assert_same(first, second):
@@ -60,7 +61,7 @@ def test_a_target_period_of_501_means_501_with_8_updates_to_a_call():
     assert_same(synced_after[504], {name: online[name.replace("target", "online")] for name in before})
 
 
-@pytest.mark.parametrize("run", ["DQN", "SAC"])
+@pytest.mark.parametrize("run", ["DQN", "SAC", "TD3"])
 def test_state_is_donated_and_its_memory_reused_while_copies_of_it_never_change(run):
     plan = plan_for(run, tau=1.0, target_network_update_freq=0)
     learner, kept = plan.make_learner(), []
@@ -137,3 +138,19 @@ def test_a_loss_that_is_not_finite_stops_the_run():
     draw.block.reward[3] = np.nan
     with pytest.raises(RunError, match=r"loss.* became NaN"):
         plan.make_learner().train(draw)
+
+
+@pytest.mark.parametrize("run", ["DQN", "SAC"])
+def test_a_batch_split_over_two_devices_learns_what_one_device_does(run):
+    virtual = jax.default_backend() == "cpu"
+    if jax.local_device_count() < 2:
+        pytest.skip("needs two devices")
+    plans = plan_for(run), plan_for(run, num_gpus=2, _fake_gpus=virtual)
+    one, two = (plan.make_learner() for plan in plans)
+    reports = [[learner.train(random_draw(plans[0], 3, seed)) for seed in range(2)][-1] for learner in (one, two)]
+    assert {len(leaf.devices()) for leaf in jax.tree.leaves(two.state)} == {2}
+    staged = to_device(two._stage(random_draw(plans[0], 3)), two.placement.blocks)
+    assert [shard.data.shape[1] for shard in staged.block.reward.addressable_shards] == [4, 4]
+    np.testing.assert_allclose(reports[0].weights.vector, reports[1].weights.vector, atol=1e-4)
+    np.testing.assert_allclose(reports[0].priorities, reports[1].priorities, atol=1e-3)
+    assert reports[1].compilations == 1

@@ -2,7 +2,7 @@ import by_hand
 import jax
 import numpy as np
 import pytest
-from making import plan_for, random_draw
+from making import DISCRETE, plan_for, random_draw
 
 from headrace.learner.algorithm import Clock, build_algorithm
 from headrace.learner.batches import to_batch
@@ -11,8 +11,7 @@ ALPHA, TAU = 0.3, 0.1
 
 
 def sample_by_hand(actor, obs, noise):
-    features = by_hand.mlp(actor["params"]["trunk"]["MLP_0"], obs, "relu", last_is_linear=False)
-    mean, log_std = np.split(by_hand.mlp(actor["params"]["head"], features, "relu", last_is_linear=True), 2, axis=1)
+    mean, log_std = np.split(by_hand.actor(actor, obs), 2, axis=1)
     std = np.exp(np.clip(log_std, -5, 2))
     unsquashed = mean + std * noise
     density = np.exp(-(noise**2) / 2) / (std * np.sqrt(2 * np.pi)) * np.cosh(unsquashed) ** 2
@@ -20,11 +19,7 @@ def sample_by_hand(actor, obs, noise):
 
 
 def q_by_hand(critics, obs, action):
-    params, values = critics["params"], []
-    for index in range(len(params) // 2):
-        features = by_hand.mlp(params[f"trunk{index}"]["MLP_0"], np.hstack([obs, action]), "relu", False)
-        values.append(by_hand.mlp(params[f"head{index}"], features, "relu", last_is_linear=True)[:, 0])
-    return np.array(values)
+    return by_hand.critics(critics, np.hstack([obs, action]))[..., 0]
 
 
 @pytest.mark.parametrize(("twin_q", "target_entropy"), [(True, "auto"), (False, 5.0)])
@@ -41,7 +36,7 @@ def test_all_three_losses_and_their_gradients_match_a_hand_computation(twin_q, t
 
     obs, next_obs = block.frames[0][:, 0], block.frames[0][:, 1]
     action = (block.action - [0, 400]) / [1, 100]
-    noise_t, noise_tp1 = np.asarray(jax.random.normal(key, (2, 16, 2)), float)
+    noise_t, noise_tp1 = (np.asarray(jax.random.normal(each, (16, 2)), float) for each in jax.random.split(key, 4)[:2])
     action_tp1, log_prob_tp1 = sample_by_hand(state.actor, next_obs, noise_tp1)
     target = block.reward + block.discount * (
         q_by_hand(targets, next_obs, action_tp1).min(axis=0) - ALPHA * log_prob_tp1
@@ -66,6 +61,38 @@ def test_all_three_losses_and_their_gradients_match_a_hand_computation(twin_q, t
 
     excess = -sample_by_hand(state.actor, obs, noise_t)[1].mean() - (-2 if twin_q else 5.0)
     assert by_hand.slope_seen_by_adam(after.alpha_moments, 1.0) == pytest.approx(excess, rel=1e-3)
-    assert after.log_alpha == pytest.approx(np.log(ALPHA) - 3e-4 * np.sign(excess), abs=1e-6)
+    assert after.log_alpha["params"] == pytest.approx(np.log(ALPHA) - 3e-4 * np.sign(excess), abs=1e-6)
     for new, old, online in zip(*map(jax.tree.leaves, (after.target_critics, targets, after.critics)), strict=True):
         np.testing.assert_allclose(new, TAU * online + (1 - TAU) * old, atol=1e-6)
+
+
+def test_discrete_sacs_losses_are_exact_expectations():
+    plan = plan_for("SAC", DISCRETE, train_batch_size=16, initial_alpha=ALPHA)
+    algorithm, key = build_algorithm(plan.settings, plan.specs), jax.random.PRNGKey(3)
+    state = jax.jit(algorithm.init)(key)
+    critics, targets = by_hand.shaken(state.critics, 1), by_hand.shaken(state.critics, 2)
+    state = state._replace(actor=by_hand.shaken(state.actor, 0), critics=critics, target_critics=targets)
+    block = random_draw(plan, 1).block
+    after, _, metrics = jax.jit(algorithm.update)(state, to_batch(block, plan.specs, 1), key, Clock(1, 0))
+    obs, next_obs = block.frames[0].swapaxes(0, 1)
+
+    def soft_value(actor, q_params, at):
+        chances = by_hand.softmax(by_hand.actor(actor, at))
+        return (chances * (by_hand.critics(q_params, at).min(axis=0) - ALPHA * np.log(chances))).sum(axis=1)
+
+    target = block.reward + block.discount * soft_value(state.actor, targets, next_obs)
+
+    def critic_loss(params):
+        errors = by_hand.critics(params, obs)[:, np.arange(16), block.action] - target
+        return (block.weight * by_hand.huber(errors)).mean(axis=1).sum()
+
+    for name, loss_of, params, moments in (
+        ("critic_loss", critic_loss, critics, after.critic_moments),
+        ("actor_loss", lambda actor: -soft_value(actor, after.critics, obs).mean(), state.actor, after.actor_moments),
+    ):
+        assert metrics[name] == pytest.approx(loss_of(params), rel=1e-3)
+        direction, expected = by_hand.slope(loss_of, params)
+        assert by_hand.slope_seen_by_adam(moments, direction) == pytest.approx(expected, rel=2e-3)
+    chances = by_hand.softmax(by_hand.actor(state.actor, obs))
+    excess = -(chances * np.log(chances)).sum(axis=1).mean() - 0.98 * np.log(4)
+    assert by_hand.slope_seen_by_adam(after.alpha_moments, 1.0) == pytest.approx(excess, rel=1e-3)

@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from ledger import assert_exact
-from making import cli, experiment, plan_for, results, saved_rows, write_config
+from making import DETERMINISTIC, cli, experiment, newest, plan_for, results, saved_rows, write_config
 from tensorboardX.proto.event_pb2 import Event
 
 import headrace
-from headrace.checkpoint import open_checkpoint
+from headrace.configs.algorithms import ALGORITHMS
 from headrace.configs.metrics import METRICS
 
 
@@ -50,7 +50,7 @@ def test_the_last_row_describes_the_final_checkpoint(finished):
         "checkpoint_000004",
         "checkpoint_000005",
     ]
-    assert open_checkpoint(finished.path).files.read_arrays("learner.safetensors")["updates"] == 950 // 4
+    assert newest(finished.path).files.read_arrays("learner.safetensors")["updates"] == 950 // 4
     assert len(headrace.load_replay(finished.path)) == 300
     assert_exact(saved_rows(finished.checkpoint), n_step=3)
     assert {path.suffix for path in finished.checkpoint.rglob("*.*")} == {".json", ".safetensors", ".bin"}
@@ -76,7 +76,7 @@ def test_a_failed_save_leaves_no_checkpoint_and_says_why(monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("headrace.buffer.service.save_table", full)
+    monkeypatch.setattr("headrace.run.saver.save_shard", full)
     with pytest.raises(headrace.RunError, match="No space left"):
         headrace.train(experiment(steps=10), output="run")
     assert not list(Path("run").glob("*checkpoint*"))
@@ -85,7 +85,7 @@ def test_a_failed_save_leaves_no_checkpoint_and_says_why(monkeypatch):
 @pytest.mark.parametrize(("run", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1")])
 def test_a_seed_repeats_bit_for_bit_in_another_process_and_another_seed_does_not(run, env):
     def files(output):
-        return open_checkpoint(output).manifest["files"]
+        return newest(output).manifest["files"]
 
     config = experiment(run, env, steps=600, num_envs_per_env_runner=2)
     headrace.train(config, output="first")
@@ -95,13 +95,22 @@ def test_a_seed_repeats_bit_for_bit_in_another_process_and_another_seed_does_not
     assert files("first") == files("second") != files("other")
 
 
-@pytest.mark.parametrize("run", ["DQN", "APEX", "SAC"])
-@pytest.mark.parametrize(("ending", "length", "value"), [("truncated", 5, 10), ("terminated", 1, 1), ("both", 1, 1)])
+@pytest.mark.parametrize(
+    ("run", "ending", "length", "value"),
+    [
+        *((run, "truncated", 5, 10) for run in ALGORITHMS),
+        *((run, "terminated", 1, 1) for run in ("SimpleQ", "DQN", "SAC", "TD3")),
+        ("APEX", "both", 1, 1),
+        ("DDPG", "both", 1, 1),
+    ],
+)
 def test_time_limits_bootstrap_and_terminations_do_not(run, ending, length, value):
-    rates = {"critic_lr": 0.01, "initial_alpha": 0, "tau": 0.1} if run == "SAC" else {"lr": 0.01}
-    env = {"ending": ending, "length": length, "continuous": run == "SAC"}
+    continuous = run in ("SAC", *DETERMINISTIC)
+    rates = {"critic_lr": 0.01, "tau": 0.1} if continuous else {"lr": 0.01}
+    rates |= {"initial_alpha": 0} if run == "SAC" else {}
+    env = {"ending": ending, "length": length, "continuous": continuous}
     config = experiment(run, "ledger:Constant", 600, env_config=env, gamma=0.9, training_intensity=32, **rates)
-    config["config"]["target_network_update_freq"] = {"DQN": 4, "APEX": 128, "SAC": 0}[run]
+    config["config"]["target_network_update_freq"] = 0 if continuous else 128 if run == "APEX" else 4
     assert headrace.train(config, output="run").metrics["learners"]["q_mean"] == pytest.approx(value, rel=0.03)
 
 
@@ -148,16 +157,29 @@ class Guess(gym.Env):
         return 1000, -abs(guess - self.shown), True, False, {}
 
 
-@pytest.mark.parametrize("run", ["DQN", "APEX", "SAC"])
-def test_each_algorithm_learns_and_its_moved_checkpoint_acts_greedily_in_the_envs_units(run):
-    rates = dict.fromkeys(["actor_lr", "critic_lr", "alpha_lr"] if run == "SAC" else ["lr"], 0.01)
-    rates |= {"q_model_config": {"fcnet_hiddens": [32, 32]}} if run == "SAC" else {}
-    config = experiment(run, Guess, 1500, env_config={"continuous": run == "SAC"}, train_batch_size=32, **rates)
+FAST_ACTOR_CRITIC = {"actor_lr": 0.003, "critic_lr": 0.01}
+FAST_SAC = FAST_ACTOR_CRITIC | {"alpha_lr": 0.01, "q_model_config": {"fcnet_hiddens": [32, 32]}}
+FAST_DDPG = FAST_ACTOR_CRITIC | {"critic_hiddens": [32, 32], "exploration_config": {"random_timesteps": 1000}}
+
+
+@pytest.mark.parametrize(
+    ("run", "continuous", "settings"),
+    [
+        ("SimpleQ", False, {"lr": 0.01}),
+        ("DQN", False, {"lr": 0.01, "num_atoms": 11, "v_min": -2, "v_max": 0, "noisy": True, "hiddens": [8]}),
+        ("APEX", False, {"lr": 0.01}),
+        ("SAC", False, FAST_SAC),
+        ("SAC", True, FAST_SAC),
+        *((run, True, FAST_DDPG) for run in DETERMINISTIC),
+    ],
+)
+def test_each_algorithm_learns_and_its_moved_checkpoint_acts_greedily_in_the_envs_units(run, continuous, settings):
+    config = experiment(run, Guess, 1500, env_config={"continuous": continuous}, train_batch_size=32, **settings)
     config["config"]["training_intensity"] = 32
     policy = headrace.load_policy(shutil.move(headrace.train(config, output="run").checkpoint, "moved"))
     actions = [[float(np.ravel(policy.act(1000 + shown))[0]) for shown in range(3)] for _ in range(20)]
     assert all(each == actions[0] for each in actions)
-    assert actions[0] == (pytest.approx([340, 400, 460], abs=15) if run == "SAC" else [-1, 0, 1])
+    assert actions[0] == (pytest.approx([340, 400, 460], abs=15) if continuous else [-1, 0, 1])
     with pytest.raises(ValueError, match="has shape"):
         policy.act([1, 2])
 

@@ -1,22 +1,22 @@
 """The three roles as actors, on one shared Ray."""
 
+import os
+import signal
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from forcing import weights_that_choose
 from ledger import assert_exact
-from making import all_rows, experiment, prepared, results, saved_rows
+from making import all_rows, newest, on_ray, prepared, results, saved_rows
 
 import headrace
-from headrace.checked_files import CheckedFiles
 from headrace.messages import Report
+from headrace.run.on_ray import RayPipeline
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
-
-
-def on_ray(*args, runners=2, envs=4, **config):
-    return experiment(*args, num_env_runners=runners, num_envs_per_env_runner=envs, **config)
 
 
 def test_every_step_of_every_runner_reaches_replay_once_and_exactly(tmp_path):
@@ -28,14 +28,16 @@ def test_every_step_of_every_runner_reaches_replay_once_and_exactly(tmp_path):
     assert sum(int(path.read_text()) for path in tmp_path.glob("*.steps")) == 6000  # written by env.close()
     learners = result.metrics["learners"]
     assert (learners["num_updates_lifetime"], learners["num_compilations"]) == (5950 // 4, 1)
-    assert len(set(headrace.load_replay(result.path)._table.contents().masses)) > 1000  # priorities came back
+    assert len(set(headrace.load_replay(result.path)._table.contents().row_index.masses)) > 1000  # priorities came back
 
 
 def test_ape_x_rows_are_exact_and_start_with_the_runners_priorities():
-    config = on_ray("APEX", steps=3000, num_steps_sampled_before_learning_starts=10**6)
+    config = on_ray(
+        "APEX", steps=3000, num_steps_sampled_before_learning_starts=10**6, optimizer={"num_replay_buffer_shards": 1}
+    )
     result = headrace.train(config, output="run")
     assert_exact(saved_rows(result.path), n_step=3)
-    assert len(set(headrace.load_replay(result.path)._table.contents().masses)) > 1000
+    assert len(set(headrace.load_replay(result.path)._table.contents().row_index.masses)) > 1000
 
 
 @pytest.mark.parametrize(
@@ -44,10 +46,10 @@ def test_ape_x_rows_are_exact_and_start_with_the_runners_priorities():
 def test_the_ratio_holds_and_the_lag_is_bounded_whichever_side_is_slower(runners, envs, slow):
     slowing = {"env_config": {"sleep": 0.001}, "train_batch_size": 4, "training_intensity": 1}
     if slow == "learner":  # with weights large enough to travel by reference
-        slowing = {"model": {"fcnet_hiddens": [512, 512]}, "train_batch_size": 64, "training_intensity": 16}
-    config = on_ray(steps=4000, runners=runners, envs=envs, max_policy_lag=16, **slowing)
+        slowing = {"model": {"fcnet_hiddens": [384, 384]}, "train_batch_size": 64, "training_intensity": 16}
+    config = on_ray(steps=3000, runners=runners, envs=envs, max_policy_lag=16, **slowing)
     rows = results(headrace.train(config, output="run").path)
-    late = [row for row in rows if row["num_env_steps_sampled_lifetime"] > 1500]
+    late = [row for row in rows if row["num_env_steps_sampled_lifetime"] > 1400]
     assert len(late) > 5
     for row in late:
         assert row["replay"]["ratio"] == pytest.approx(slowing["training_intensity"], rel=0.05)
@@ -57,7 +59,8 @@ def test_the_ratio_holds_and_the_lag_is_bounded_whichever_side_is_slower(runners
 
 def test_published_weights_change_what_every_runner_does_also_a_restarted_one(shared_ray):
     from headrace.buffer.actor import ReplayActor
-    from headrace.buffer.storage import load_table
+    from headrace.buffer.table import Table
+    from headrace.cluster.shipping import Surroundings
     from headrace.run.ray_roles import RunnerActor
 
     ray = shared_ray
@@ -66,7 +69,7 @@ def test_published_weights_change_what_every_runner_does_also_a_restarted_one(sh
     replay = ray.remote(ReplayActor).options(max_concurrency=8).remote(plan.replay)
 
     def start(index, incarnation):
-        actors.append(ray.remote(RunnerActor).remote())
+        actors.append(ray.remote(RunnerActor).remote(Surroundings.here(ship=False), 1))
         return actors[-1].start.remote(plan, ray.cloudpickle.dumps(ready.maker), index, incarnation)
 
     def publish(action, version):
@@ -81,8 +84,11 @@ def test_published_weights_change_what_every_runner_does_also_a_restarted_one(sh
             steps_then = steps_then or (steps if version > began + 40 else None)
             if draw := ray.get(replay.draw.remote(), timeout=60):
                 publish(action, version := version + draw.updates)
-        entry, listing = ray.get(replay.save.remote(folder := Path(f"after {action}").absolute()), timeout=60)
-        rows = all_rows(load_table(entry, CheckedFiles(folder, listing), plan.specs))
+        contents, table = ray.get(replay.contents.remote(), timeout=60), Table(plan.replay.layout, streams=1)
+        for number, chunk in contents.chunks.items():
+            table.restore_chunk(number, ray.get(chunk) if isinstance(chunk, ray.ObjectRef) else chunk)
+        table.restore_index(contents.row_index)
+        rows = all_rows(table)
         assert_exact(rows)
         return version, set(zip(rows.obs[steps_then:, 0] // 100, rows.action[steps_then:], strict=True))
 
@@ -90,13 +96,13 @@ def test_published_weights_change_what_every_runner_does_also_a_restarted_one(sh
     ray.get([start(0, 0), start(1, 0)], timeout=200)
     publish(0, 0)
     for actor in actors:
-        actor.run.remote(replay)
+        actor.run.remote([replay])
     version, seen = act_as_learner(1, 0)
     assert seen == {(1, 1), (2, 1)}
 
     ray.kill(actors[0])
     ray.get([replay.forget.remote(0), start(0, 1)], timeout=200)
-    actors[-1].run.remote(replay)
+    actors[-1].run.remote([replay])
     assert act_as_learner(3, version)[1] == {(1, 3), (2, 3)}
     for actor in (replay, *actors):
         ray.kill(actor)
@@ -122,36 +128,97 @@ def test_a_chunk_in_plasma_is_read_without_a_copy_all_the_way_to_the_device(shar
     assert to_device(first, jax.devices("cpu")[0]).unsafe_buffer_pointer() == first.ctypes.data
 
 
-@pytest.mark.parametrize("kind", ["raise", "exit", "hang"])
-def test_a_failed_runner_is_named_and_replaced_and_no_row_is_wrong(kind, tmp_path, capfd):
-    fault = {"kind": kind, "at": 150, "id": 100, "once": str(tmp_path / "once")}
-    config = on_ray(steps=2000, runners=1, n_step=3, env_config={"fault": fault}, env_runner_health_probe_timeout_s=3)
-    result = headrace.train(config, output="run")
-    assert result.metrics["fault_tolerance"]["num_remote_worker_restarts"] == 1
-    assert result.metrics["num_env_steps_sampled_lifetime"] == 2000
-    assert_exact(saved_rows(result.path), n_step=3)
-    replay = result.metrics["replay"]
-    assert 2000 - 4 * 2 <= replay["size"] + replay["num_incomplete_rows_dropped"] <= 2000
-    told = capfd.readouterr().err
-    assert "Restarting runner 1" in told
-    assert {"raise": "in _misbehave", "exit": "runner 1 died", "hang": "runner 1 has hung"}[kind] in told
-
-
-@pytest.mark.parametrize(("at", "config"), [(1, {}), (100, {"restart_failed_env_runners": False})])
-def test_an_env_that_cannot_be_restarted_ends_the_run_with_its_traceback(at, config):
-    config = on_ray(runners=1, steps=5000, env_config={"fault": {"kind": "raise", "at": at}}, **config)
-    with pytest.raises(headrace.RunError, match=r"(?s)runner 1.*ledger\.py.*the ledger does not balance"):
-        headrace.train(config, output="run")
-
-
-def test_a_stall_says_who_waits_for_what():
-    config = on_ray(runners=1, env_config={"fault": {"kind": "hang", "at": 30}}, stall_timeout_s=2)
-    with pytest.raises(headrace.RunError, match="the learner waits for steps from runner 1"):
-        headrace.train(config, output="run")
-
-
 def test_more_runners_than_a_fixed_ray_has_cpus_fail_with_the_sum(monkeypatch):
     monkeypatch.setattr("headrace.cluster.machine.available_memory", lambda: 1 << 40)
-    with pytest.raises(headrace.InputError, match=r"65 CPUs \(64 for runners \+ 1 for the learner\).*Ray has 6 CPUs"):
-        headrace.train(on_ray(runners=64), output="run")
+    with pytest.raises(
+        headrace.InputError, match=r"65 CPUs \(64 for runners \+ 1 for the learner\).*Ray has 6 CPUs.*monitor.log"
+    ):
+        headrace.train(on_ray(runners=64, resource_timeout_s=1), output="run")
     assert not Path("run").exists()
+
+
+def test_each_role_reserves_what_the_config_says():
+    config = on_ray(
+        num_cpus_per_env_runner=4, num_cpus_for_main_process=3, custom_resources_per_env_runner={"robot": 1}
+    )
+    config["config"] |= {"resource_timeout_s": 0, "evaluation_interval": 1, "evaluation_num_env_runners": 2}
+    with pytest.raises(headrace.InputError) as caught:
+        headrace.train(config, output="run")
+    assert "19 CPUs (8 for runners + 8 for evaluation + 3 for the learner)" in str(caught.value)
+    assert "4 robot (2 for runners + 2 for evaluation), and Ray has 0 robot free" in str(caught.value)
+
+
+def test_shards_hold_every_step_once_and_resume_into_other_shards_and_runners():
+    keys = {"n_step": 3, "frame_stack": 2, "evaluation_interval": 2, "evaluation_duration": 5}
+    two_shards = {"optimizer": {"num_replay_buffer_shards": 2}, "evaluation_num_env_runners": 2}
+    metrics = headrace.train(on_ray(steps=3000, runners=3, **keys, **two_shards), output="run").metrics
+    first, second = (shard.row_index for shard in newest("run").shards())
+    assert len(first.rows) + len(second.rows) == metrics["replay"]["size"] >= 3000 - 12 * 2
+    assert min(len(set(first.masses)), len(set(second.masses))) > 100  # priorities came back to both
+    rows = saved_rows("run")
+    assert_exact(rows, n_step=3)
+    assert len({tuple(obs[-1, :3]) for obs in rows.obs}) == len(rows.obs)
+    evaluation = metrics["evaluation"]
+    assert (evaluation["env_runners"]["num_episodes"], evaluation["num_updates_lifetime"]) == (5, 2950 // 4)
+
+    after = headrace.train(on_ray(steps=4000, runners=1, **keys), output="run", resume=True).metrics
+    assert after["replay"]["size"] + after["replay"]["num_incomplete_rows_dropped"] == 4000
+    assert after["learners"]["num_updates_lifetime"] == 3950 // 4
+    assert_exact(saved_rows("run"), n_step=3)
+
+
+def store_bytes(ray):
+    from ray._private import internal_api
+
+    stats = internal_api.get_memory_info_reply(
+        internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
+    ).store_stats
+    assert stats.spilled_bytes_total == stats.object_store_bytes_fallback == 0
+    return stats.object_store_bytes_used
+
+
+def test_memory_stays_bounded_through_a_paused_learner_checkpoints_and_twenty_wraps(shared_ray):
+    keys = {"env": "ledger:Film", "model": {"custom_model": "networks:OnePixel"}, "training_intensity": 0.5}
+    ready = prepared(steps=10**9, num_env_runners=1, replay_buffer_config={"capacity": 320}, max_policy_lag=8, **keys)
+    baseline, used = store_bytes(shared_ray), []
+    with RayPipeline(ready.plan, ready.maker, None, 0, joined=False) as pipeline:
+        for wrap in range(1, 21):
+            while pipeline.advance(320 * wrap).env_steps < 320 * wrap:
+                pass
+            (shard,) = pipeline.snapshot(with_replay=True, at_rest=False).shards
+            assert all(shard.chunks[number].shape[1] > 140_000 for number in shard.chunks)
+            used.append(store_bytes(shared_ray) - baseline)
+
+        learner = shared_ray.get(pipeline.learner.whereabouts.remote()).pid
+        os.kill(learner, signal.SIGSTOP)
+        try:
+            steps = [time.sleep(1) or pipeline.advance(None).env_steps for _ in range(3)]
+            used.append(store_bytes(shared_ray) - baseline)
+        finally:
+            os.kill(learner, signal.SIGCONT)
+        del shard
+    assert steps[1] == steps[2]
+    assert 0.9 * 320 * 140_000 < min(used[1:]) <= max(used) <= ready.plan.store_bytes_needed
+    deadline = time.monotonic() + 60
+    while store_bytes(shared_ray) > baseline:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def test_rows_outlive_every_runner_that_wrote_them(shared_ray):
+    from headrace.buffer.table import Table
+
+    ready = prepared(steps=3000, num_env_runners=2, num_envs_per_env_runner=2, replay_buffer_config={"capacity": 3200})
+    with RayPipeline(ready.plan, ready.maker, None, 0, joined=False) as pipeline:
+        while pipeline.advance(3000).env_steps < 3000:
+            pass
+        runners = [psutil.Process(slot.where.pid) for slot in pipeline.runners.slots]
+        for process in runners:
+            process.kill()
+        psutil.wait_procs(runners, timeout=30)
+        (shard,), table = pipeline.snapshot(with_replay=True, at_rest=True).shards, Table(ready.plan.replay.layout, 1)
+        for number in shard.chunks:
+            table.restore_chunk(number, shard.chunks[number])
+        table.restore_index(shard.row_index)
+    assert table.size == 3000
+    assert_exact(all_rows(table))

@@ -7,7 +7,7 @@ from making import experiment, prepared
 
 import headrace
 from headrace.cluster import machine
-from headrace.configs.experiment import load_experiments
+from headrace.configs.trials import load_experiments
 from headrace.run.check import describe
 
 IMAGES = {"obs": spaces.Box(0, 255, (84, 84, 1), np.uint8)}
@@ -30,7 +30,7 @@ def refusal(config):
         (experiment(env="ledger:Legder"), "Did you mean Ledger?"),
         (experiment(env="ledger:LENGTHS"), "is a tuple"),
         (experiment(env="CartPole-v1", env_config={"gravty": 1}), "env_config: does not suit the env"),
-        (experiment(env="Pendulum-v1"), "DQN needs Discrete. Set run to SAC"),
+        (experiment(env="Pendulum-v1"), "DQN needs Discrete. Set run to one of SAC, DDPG"),
     ],
 )
 def test_an_env_that_cannot_be_used_is_refused_with_the_remedy(config, message):

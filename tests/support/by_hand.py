@@ -38,5 +38,30 @@ def slope(loss_of, tree, seed=0, step=1e-6):
 
 def slope_seen_by_adam(moments, direction):
     """After one step from zero, Adam's first moment is a tenth of the gradient."""
-    pairs = zip(jax.tree.leaves(moments[-1].mu), jax.tree.leaves(direction), strict=True)
+    pairs = zip(jax.tree.leaves(moments.mu), jax.tree.leaves(direction), strict=True)
     return 10 * sum(np.vdot(np.asarray(mu, float), way) for mu, way in pairs)
+
+
+def softmax(logits):
+    exponentials = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return exponentials / exponentials.sum(axis=-1, keepdims=True)
+
+
+def zeros(algorithm):
+    return jax.tree.map(
+        lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(algorithm.init, np.zeros(2, np.uint32))
+    )
+
+
+def critics(variables, inputs):
+    """[critics, batch, outputs]"""
+    params, values = variables["params"], []
+    for index in range(len(params) // 2):
+        features = mlp(params[f"body{index}"]["fcnet"], inputs, "relu", last_is_linear=False)
+        values.append(mlp(params[f"head{index}"], features, "relu", last_is_linear=True))
+    return np.array(values)
+
+
+def actor(variables, obs):
+    (layers,) = variables["params"]["body"].values()
+    return mlp(variables["params"]["head"], mlp(layers, obs, "relu", last_is_linear=False), "relu", last_is_linear=True)

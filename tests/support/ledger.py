@@ -61,7 +61,8 @@ class Ledger(gym.Env):
             Path(self.config["log"], f"{self.id}-{os.getpid()}.steps").write_text(str(self.steps))
 
     def _misbehave(self):
-        time.sleep(self.config.get("sleep", 0))
+        if self.config.get("sleep") and self.id == self.config.get("sleeper", self.id):
+            time.sleep(self.config["sleep"])
         fault = self.config.get("fault")
         if not fault or self.steps != fault["at"] or self.id != fault.get("id", self.id):
             return
@@ -71,6 +72,9 @@ class Ledger(gym.Env):
             Path(fault["once"]).touch()
         if fault["kind"] == "exit":
             os._exit(1)
+        if fault["kind"] == "infinity":
+            self.obs[0] = np.inf
+            return
         if fault["kind"] == "hang":
             time.sleep(200)
         raise ZeroDivisionError("the ledger does not balance")
@@ -138,3 +142,29 @@ class AnySpaces(gym.Env):
         assert self.action_space.contains(action), action
         self.t += 1
         return self.observation_space.sample(), 1.0, False, self.t == 7, {}
+
+
+class Failing(gym.Wrapper):
+    def __init__(self, env, fault):
+        super().__init__(env)
+        self.steps_left = fault["at"] if fault else float("inf")
+
+    def step(self, action):
+        self.steps_left -= 1
+        if not self.steps_left:
+            raise ZeroDivisionError("the ledger does not balance")
+        return super().step(action)
+
+
+class Film(gym.Env):
+    """Large frames, every pixel of which shows the step."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (7, 20_000), np.uint8), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros((7, 20_000), np.uint8), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.full((7, 20_000), self.t, np.uint8), 0.0, False, self.t == 50, {}

@@ -8,20 +8,31 @@ from pathlib import Path
 import numpy as np
 
 import headrace
+from headrace.buffer.refit import refit
 from headrace.buffer.replay_buffer import stack_on_host
-from headrace.configs.experiment import load_experiments
-from headrace.messages import Block, Draw
+from headrace.buffer.storage import load_shard, save_shard
+from headrace.buffer.table import Table
+from headrace.checked_files import CheckedFiles
+from headrace.checkpoint import read_from
+from headrace.configs.trials import load_experiments
+from headrace.messages import Block, Draw, Grant
 from headrace.run.plan import make_plan
 from headrace.specs import ActionSpec, LeafSpec, Specs
 
 DISCRETE = Specs((LeafSpec((), (3,), "float32"),), ActionSpec((), "int64", (4,), (0,)))
 CONTINUOUS = Specs(DISCRETE.leaves, ActionSpec((2,), "float32", low=(-1, 300), high=(1, 500)))
+DETERMINISTIC = ("DDPG", "TD3", "APEX_DDPG")
 TINY_NETWORK = {"fcnet_hiddens": [8]}
 
 
 def experiment(run="DQN", env="ledger:Ledger", steps=400, **config):
     """A config that trains in moments."""
-    networks = {"q_model_config": TINY_NETWORK, "policy_model_config": TINY_NETWORK}
+    networks = {
+        "SimpleQ": {"model": TINY_NETWORK},
+        "SAC": {"q_model_config": TINY_NETWORK, "policy_model_config": TINY_NETWORK},
+        **dict.fromkeys(("DQN", "APEX"), {"model": TINY_NETWORK, "hiddens": []}),
+        **dict.fromkeys(DETERMINISTIC, {"actor_hiddens": [8], "critic_hiddens": [8]}),
+    }
     defaults = {
         "seed": 0,
         "num_env_runners": 0,
@@ -31,14 +42,16 @@ def experiment(run="DQN", env="ledger:Ledger", steps=400, **config):
         "min_sample_timesteps_per_iteration": 200,
         "min_time_s_per_iteration": 0,
         "replay_buffer_config": {"capacity": 20_000},
-        **(networks if run == "SAC" else {"model": TINY_NETWORK, "hiddens": []}),
+        **networks[run],
     }
     return {"env": env, "run": run, "stop": {"num_env_steps_sampled_lifetime": steps}, "config": defaults | config}
 
 
 def plan_for(run="DQN", specs=None, **config):
     (loaded,) = load_experiments(experiment(run, **config))
-    return make_plan(loaded.settings, specs or (CONTINUOUS if run == "SAC" else DISCRETE), loaded.stop)
+    return make_plan(
+        loaded.settings, specs or (CONTINUOUS if run in ("SAC", *DETERMINISTIC) else DISCRETE), loaded.stop
+    )
 
 
 def prepared(*args, **config):
@@ -66,8 +79,25 @@ def all_rows(table):
     return stack_on_host(table.read(np.arange(table.oldest_id, table.next_id)), table.layout)
 
 
+def reloaded(tables, layouts=None, folder="saved"):
+    """The tables after a save and a load, into other layouts if some are given."""
+    files = CheckedFiles(Path(folder))
+    entries = [save_shard(table.contents(), index, files, None) for index, table in enumerate(tables)]
+    saved = [load_shard(entry, files, tables[0].layout.specs) for entry in json.loads(json.dumps(entries))]
+    loaded = [Table(layout, streams=4) for layout in layouts or [table.layout for table in tables]]
+    for table, (chunks, index) in zip(loaded, refit(saved, [table.layout for table in loaded]), strict=True):
+        for number, chunk in chunks:
+            table.restore_chunk(number, chunk)
+        table.restore_index(index)
+    return loaded
+
+
 def saved_rows(run):
     return all_rows(headrace.load_replay(run)._table)
+
+
+def newest(run):
+    return read_from(run, lambda checkpoint: checkpoint)
 
 
 def results(run):
@@ -85,3 +115,18 @@ def command(*args):
 
 def cli(*args, **options):
     return subprocess.run(command(*args), capture_output=True, text=True, timeout=200, **options)
+
+
+def collect(ready, lengths, index=0, incarnation=0, weights=None, env_steps=0):
+    """Fragments of these lengths from one runner, and a table that holds them."""
+    runner = ready.plan.make_runner(ready.maker, index, incarnation)
+    table = Table(ready.plan.replay.layout, ready.plan.settings.num_envs_per_env_runner)
+    fragments = [runner.collect(Grant(length, env_steps, weights)) for length in lengths]
+    runner.close()
+    for fragment in fragments:
+        table.insert(fragment.records, fragment.envs, fragment.priorities)
+    return fragments, table
+
+
+def on_ray(*args, runners=2, envs=4, **config):
+    return experiment(*args, num_env_runners=runners, num_envs_per_env_runner=envs, **config)

@@ -1,0 +1,189 @@
+"""Each key of the schema, changed alone, changes what the part that it belongs to does."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from making import DETERMINISTIC, collect, experiment, results
+
+import headrace
+from headrace.buffer.service import ReplayService
+from headrace.buffer.shard import Shard
+from headrace.configs.algorithms import ALGORITHMS
+from headrace.configs.experiment import Options
+from headrace.configs.findings import dotted
+from headrace.configs.translate import keys_of
+from headrace.configs.trials import Overrides, load_experiments
+from headrace.learner.algorithm import Clock, build_algorithm
+from headrace.learner.batches import blank_block, for_device, padded, to_batch
+from headrace.messages import Report
+from headrace.run.preflight import prepare
+
+ENVS = {
+    "vector": {"env": "ledger:Ledger"},
+    "image": {"env": "ledger:AnySpaces", "env_config": {"obs": spaces.Box(0, 255, (12, 12, 1), np.uint8)}},
+    "masked": {"env": "ledger:AnySpaces", "env_config": {"obs": spaces.Dict(action_mask=spaces.MultiBinary(2))}},
+    "cartpole": {"env": "CartPole-v1"},
+    "atari": {"env": "ALE/Pong-v5"},
+}
+
+
+def ready(run, env, sets):
+    keys = dict(ENVS[env])
+    if run in ("SAC", *DETERMINISTIC):
+        keys["env_config"] = keys.get("env_config", {}) | {"continuous": True, "action": spaces.Box(-2, 2, (1,))}
+    return prepare(load_experiments(experiment(run, steps=10**6, **keys), Overrides(sets))[0])
+
+
+@cache
+def learner(run, env, *sets):
+    """The traced computation of a first update, and of acting."""
+    plan = ready(run, env, sets).plan
+    algorithm, layout = build_algorithm(plan.settings, plan.specs), plan.replay.layout
+    block = padded(for_device(blank_block(plan.specs, layout.frames_per_row), plan.specs), plan.replay.batch_size)
+
+    def first_update(key, block, clock):
+        batch, state = to_batch(block, plan.specs, layout.frame_stack), algorithm.init(key)
+        return algorithm.update(state, batch, key, clock), algorithm.act(algorithm.weights(state), batch.obs, key)
+
+    traced = jax.make_jaxpr(first_update)(np.zeros(2, np.uint32), block, Clock(np.uint32(1), np.float32(0)))
+    return re.sub("0x[0-9a-f]+", "", str(traced)), str(traced.consts)
+
+
+@cache
+def runner(run, env, *sets):
+    """What a runner sends, at a moment when every schedule is under way."""
+    prepared_run = ready(run, env, sets)
+    (fragment,), _ = collect(prepared_run, [20], env_steps=5000)
+    return fragment.records.tobytes(), str(fragment[5:]), prepared_run.plan.replay.layout.frame_stack
+
+
+@cache
+def replay(run, env, *sets):
+    """What the replay role grants and hands out over 6,000 steps, to a learner with fixed priorities."""
+    prepared_run = ready(run, env, sets)
+    plan, seen = prepared_run.plan, []
+    service, env_runner = ReplayService(plan.replay, Shard(plan.replay, 0)), plan.make_runner(prepared_run.maker, 0)
+    weights = env_runner._inference.published().weights
+    service.report(Report(weights, None, None, {}, 0, 0, 1))
+    while service.limiter.steps < 1500:
+        service.insert(env_runner.collect(service.grant(0, weights.version)))
+        while draw := service.draw(flush=True):
+            weights = weights._replace(version=weights.version + draw.updates)
+            service.report(Report(weights, draw.block.id, draw.block.id % 7 / 7, {}, 0, 0, 1))
+            seen.append((draw.env_steps, *(np.asarray(array).tobytes() for array in draw.block)))
+    return seen, service.status().recent_episodes
+
+
+@cache
+def whole_run(run, env, *sets):
+    config = experiment(run, "CartPole-v1", steps=300, min_sample_timesteps_per_iteration=100, epsilon=1)
+    (trial,) = load_experiments(config, Overrides(sets))
+    result = headrace.train({**config, "config": trial.settings.model_dump()})
+    rows = [(row["num_env_steps_sampled_lifetime"], row.get("evaluation")) for row in results(result.path)]
+    return rows, (result.checkpoint / "replay").exists()
+
+
+def network_keys(section):
+    custom = f"{section}.custom_model=networks:Small"
+    return [
+        ("image", f"{section}.conv_filters=[[2, 3, 1]]"),
+        ("image", f"{section}.conv_activation=tanh"),
+        ("vector", custom),
+        ("vector", custom, f"{section}.custom_model_config={{width: 3}}"),
+        ("vector", f"{section}.fcnet_hiddens=[3]"),
+        ("vector", f"{section}.fcnet_activation=elu"),
+        ("vector", f"{section}.post_fcnet_hiddens=[3]"),
+        ("vector", f"{section}.post_fcnet_hiddens=[3]", f"{section}.post_fcnet_activation=elu"),
+    ]
+
+
+def cases(probe, run, texts):
+    """Each is the settings that it needs, and last the one that is changed."""
+    return [(probe, run, "vector", *text.split("; ")) for text in texts]
+
+
+CASES = [
+    *((learner, "DQN", *case) for case in network_keys("model")),
+    *((learner, "SAC", *case) for case in network_keys("q_model_config") + network_keys("policy_model_config")),
+    *((learner, "TD3", *case) for case in network_keys("model")[:4]),
+    (learner, "SAC", "image", "model.share_encoder=true"),
+    (learner, "DQN", "masked", "action_mask_key=null"),
+    *cases(learner, "DQN", [
+        "lr=0.1", "adam_epsilon=0.1", "td_error_loss_fn=mse", "double_q=false", "dueling=false", "hiddens=[3]",
+        "num_atoms=5", "num_atoms=5; v_min=-1", "num_atoms=5; v_max=1", "noisy=true", "noisy=true; sigma0=0.1",
+        "train_batch_size=4", "frame_stack=2", "target_network_update_freq=40", "tau=0.5", "grad_clip=1",
+        "grad_clip_by=value", "exploration_config.type=SoftQ", "exploration_config.type=SoftQ; exploration_config.temperature=3",
+    ]),
+    *cases(learner, "SAC", ["actor_lr=0.1", "critic_lr=0.1", "alpha_lr=0.1", "twin_q=false", "initial_alpha=0.1", "target_entropy=3"]),
+    *cases(learner, "TD3", [
+        "actor_lr=0.1", "critic_lr=0.1", "twin_q=false", "actor_hiddens=[3]", "critic_hiddens=[3]", "policy_delay=3",
+        "actor_hidden_activation=elu", "critic_hidden_activation=elu", "smooth_target_policy=false", "target_noise=0.7",
+        "target_noise_clip=0.7", "use_huber=true", "use_huber=true; huber_threshold=3", "l2_reg=0.1",
+    ]),
+    *cases(runner, "DQN", [
+        "seed=1", "env_config.lengths=[2]", "horizon=2", "clip_rewards=true", "explore=false", "epsilon=0.1",
+        "num_envs_per_env_runner=2", "observation_filter=MeanStdFilter", "env_wrappers=[gymnasium.wrappers:NormalizeReward]",
+        "replay_buffer_config.worker_side_prioritization=true",
+    ]),
+    (runner, "DQN", "cartpole", "gym_env_vectorize_mode=VECTOR_ENTRY_POINT"),
+    *((runner, "DQN", "atari", text) for text in ("model.dim=42", "model.framestack=false", "preprocessor_pref=null")),
+    *cases(runner, "SAC", ["exploration_config.random_timesteps=9000"]),
+    *cases(runner, "DDPG", [f"exploration_config.{text}" for text in (
+        "type=GaussianNoise", "random_timesteps=9000", "initial_scale=0.5", "final_scale=0.5", "scale_timesteps=7000",
+        "ou_base_scale=0.5", "ou_theta=0.5", "ou_sigma=0.5", "type=GaussianNoise; exploration_config.stddev=0.5",
+    )]),
+    *cases(replay, "DQN", [
+        "gamma=0.5", "n_step=3", "training_intensity=3", "training_intensity=null; rollout_fragment_length=5",
+        "num_steps_sampled_before_learning_starts=70", "max_policy_lag=2", "optimizer.max_weight_sync_delay=3",
+        "replay_buffer_config.type=ReplayBuffer", "replay_buffer_config.capacity=99", "replay_buffer_config.alpha=1",
+        "replay_buffer_config.beta=1", "replay_buffer_config.prioritized_replay_eps=1", "final_prioritized_replay_beta=1",
+        "final_prioritized_replay_beta=1; prioritized_replay_beta_annealing_timesteps=500", "metrics_num_episodes_for_smoothing=3",
+    ]),
+    *cases(whole_run, "DQN", [
+        "min_sample_timesteps_per_iteration=150", "min_train_timesteps_per_iteration=400", "min_time_s_per_iteration=100",
+        "store_buffer_in_checkpoints=false", "evaluation_interval=2",
+        *(f"evaluation_interval=2; {text}" for text in (
+            "evaluation_duration=3", "evaluation_duration_unit=timesteps", "evaluation_sample_timeout_s=1e-9",
+            "evaluation_config.explore=true", "evaluation_config.env_config={sutton_barto_reward: true}",
+        )),
+    ]),
+]  # fmt: skip
+
+# These need Ray or several runs. Each file has a test that sets the key and checks what follows.
+SHOWN_ELSEWHERE = {
+    "run/test_on_ray.py": "num_env_runners num_cpus_per_env_runner num_cpus_for_main_process custom_resources_per_env_runner optimizer.num_replay_buffer_shards evaluation_num_env_runners resource_timeout_s",
+    "run/test_faults.py": "restart_failed_env_runners ignore_env_runner_failures env_runner_health_probe_timeout_s env_runner_restore_timeout_s stall_timeout_s max_failures",
+    "cluster/test_supervision.py": "max_num_env_runner_restarts delay_between_env_runner_restarts_s num_consecutive_env_runner_failures_tolerance",
+    "learner/test_learner.py": "num_gpus _fake_gpus",
+    "run/test_resume.py": "restore storage_path checkpoint_config.checkpoint_frequency checkpoint_config.num_to_keep checkpoint_config.checkpoint_score_attribute checkpoint_config.checkpoint_score_order",
+    "configs/test_rllib.py": "num_samples time_budget_s",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[1]} {case[-1]}")
+def test_changing_a_key_changes_what_happens(case):
+    probe, run, env, *sets = case
+    if env == "atari":
+        pytest.importorskip("ale_py")
+    assert probe(run, env, *sets) != probe(run, env, *sets[:-1])
+
+
+@pytest.mark.parametrize("probe", [learner, runner, replay, whole_run])
+def test_without_a_change_each_probe_sees_the_same(probe):
+    assert probe("DQN", "vector") == probe("DQN", "vector", "framework=tf")
+
+
+def test_no_key_of_the_schema_is_left_out():
+    paths = {path for kind in (*ALGORITHMS.values(), Options) for path in keys_of(kind)}
+    keys = {dotted(path) for path in paths if not any(other[:-1] == path for other in paths)}
+    shown = {case[-1].partition("=")[0].replace("env_config.lengths", "env_config") for case in CASES}
+    for file, names in SHOWN_ELSEWHERE.items():
+        source = (Path(__file__).parent.parent / file).read_text()
+        assert all(name.rpartition(".")[2] in source for name in names.split()), file
+        shown.update(names.split())
+    assert shown == keys
