@@ -13,6 +13,8 @@ from typing import Any
 # At most three rounds are unfinished at a time, so rounds of this share keep the ratio within 4.5%.
 ROUND_SHARE_OF_RUN = 0.015
 SLACK_ROUNDS = 2
+# Updates come in bursts, so a slow runner's fragments aim a round below the bound, by the worst of its recent ones.
+LAG_AIM, LAG_MEMORY = 0.6, 0.9
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class RateLimiter:
         self._warm_up_end = pace.learning_starts
         self._warm_up_updates = 0  # not 0 only in a resumed run that had to count afresh
         self._seconds_per_update = 0.0
+        self._lag_per_step = [0.0] * pace.runners
         self._runner_caps = [pace.envs_per_runner if pace.starts_short else math.inf] * pace.runners
 
     @property
@@ -81,10 +84,12 @@ class RateLimiter:
         if not can_sample:
             # No n-step window is complete yet, so warm-up goes on.
             self._warm_up_end = max(self._warm_up_end, self.steps)
-        # A runner that is slower than the others gets shorter fragments, and so fresher weights.
-        room = 0.75 * self.pace.max_policy_lag / lag if lag else math.inf
-        growth = min(room, math.sqrt(room), 2)
-        self._runner_caps[runner] = max(steps, self.pace.envs_per_runner) * growth
+        steps = max(steps, self.pace.envs_per_runner)
+        self._runner_caps[runner] = 2 * steps
+        if self.pace.runners > 1:
+            # No one waits for a runner that is slower than the others. It gets shorter fragments instead.
+            self._lag_per_step[runner] = worst = max(lag / steps, LAG_MEMORY * self._lag_per_step[runner])
+            self._runner_caps[runner] = min(2 * steps, LAG_AIM * self.pace.max_policy_lag / worst if worst else math.inf)
 
     def draw(self, flush: bool) -> int:
         """How many updates the learner may draw now. Unless flushing, it waits for a worthwhile block."""

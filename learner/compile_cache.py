@@ -11,7 +11,7 @@ WORTH_KEEPING_S = 0.1
 
 def keep_compiled_code() -> None:
     """In ~/.cache/headrace, unless JAX has been given a cache already or that folder cannot be written."""
-    if jax.config.jax_compilation_cache_dir:
+    if jax.config.values["jax_compilation_cache_dir"]:
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headrace")

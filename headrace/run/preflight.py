@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -151,11 +152,12 @@ def _blame(experiment: Experiment, error: Exception) -> Exception:
     """The config, if Gymnasium could not even call the env; otherwise the env."""
     innermost = traceback.extract_tb(error.__traceback__)[-1].filename
     by_gymnasium = innermost == gym.envs.registration.__file__
+    in_gymnasium = Path(innermost).is_relative_to(Path(gym.__file__).parent)
     if by_gymnasium and isinstance(error, TypeError) and "keyword argument" in str(error):
         return InputError(
             experiment.about("env_config", f"does not suit the env: {str(error).split(' was raised')[0]}.")
         )
-    if isinstance(error, gym.error.DependencyNotInstalled) or (by_gymnasium and isinstance(error, ImportError)):
-        cause = needs_extra("it", "mujoco") if "mujoco is not installed" in str(error).lower() else error
+    if isinstance(error, gym.error.DependencyNotInstalled) or (in_gymnasium and isinstance(error, ImportError)):
+        cause = needs_extra("it", "mujoco") if "mujoco" in Path(innermost).parts else error
         return InputError(experiment.about("env", f"{experiment.env_name} cannot be built: {cause}"))
     return EnvError.of(error, "building the env")
