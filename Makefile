@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+HOSTS_VENV ?= .venv-hosts
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-cluster lint bench
 
 install: $(VENV)/.installed
 
@@ -12,6 +13,13 @@ demo: install
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest
+
+# Needs root, cc, sshd, rsync, nft and ip. The hosts see only their venv, so the project is copied into it.
+test-cluster: $(VENV)/.installed-dev
+	$(PYTHON) -m venv $(HOSTS_VENV)
+	rm -rf build
+	$(HOSTS_VENV)/bin/python -m pip install --compile -c constraints.txt ".[cluster]"
+	HOSTS_VENV=$(abspath $(HOSTS_VENV)) $(BIN)/pytest tests/on_hosts/test_ray_up.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

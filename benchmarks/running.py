@@ -4,8 +4,11 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 STEPS = "num_env_steps_sampled_lifetime"
 TIMEOUT_S = 3600
@@ -33,3 +36,26 @@ def train(config: str | Path, output: Path, *options: str) -> tuple[list[Any], f
     began = time.perf_counter()
     headrace("train", config, "--output", output, *options)
     return results(output), time.perf_counter() - began
+
+
+def memory_of(process: psutil.Process) -> int:
+    """The operating system's count for a process and all under it. Shared pages count once (PSS)."""
+    total = 0
+    for member in (process, *process.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += member.memory_full_info().pss
+    return total
+
+
+def memory_by_row(config: str | Path, output: Path, *options: str) -> list[tuple[Any, int]]:
+    """Trains, and gives the run's memory twice a second with its newest row of results, or None before the first."""
+    samples = []
+    with (output.parent / "stderr").open("w+") as stderr:
+        process = psutil.Popen(command("train", config, "--output", output, *options), stderr=stderr)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                samples.append(([None, *results(output)][-1], memory_of(process)))
+            time.sleep(0.5)
+        if process.returncode:
+            raise SystemExit((output.parent / "stderr").read_text())
+    return samples

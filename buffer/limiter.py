@@ -89,7 +89,9 @@ class RateLimiter:
         if self.pace.runners > 1:
             # No one waits for a runner that is slower than the others. It gets shorter fragments instead.
             self._lag_per_step[runner] = worst = max(lag / steps, LAG_MEMORY * self._lag_per_step[runner])
-            self._runner_caps[runner] = min(2 * steps, LAG_AIM * self.pace.max_policy_lag / worst if worst else math.inf)
+            self._runner_caps[runner] = min(
+                2 * steps, LAG_AIM * self.pace.max_policy_lag / worst if worst else math.inf
+            )
 
     def draw(self, flush: bool) -> int:
         """How many updates the learner may draw now. Unless flushing, it waits for a worthwhile block."""

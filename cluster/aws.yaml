@@ -1,0 +1,61 @@
+# AWS: a GPU head for the learner and the replay, and spot CPU workers for the runners. From the checkout:
+#   ray up cluster/aws.yaml
+# This file passes Ray's schema and has never been launched. Check the images and your quotas first.
+cluster_name: headrace
+max_workers: 8
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: learner
+available_node_types:
+  learner:
+    # One CPU, which the learner takes, keeps runners off the cores that feed the GPU.
+    resources: {CPU: 1, GPU: 1}
+    node_config:
+      InstanceType: g5.4xlarge
+      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3}}
+  runners:
+    min_workers: 2
+    max_workers: 8
+    resources: {CPU: 16}
+    node_config:
+      InstanceType: c6a.4xlarge
+      ImageId: resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 40, VolumeType: gp3}}
+
+file_mounts:
+  ~/headrace: .
+rsync_exclude: ["**/.git", "**/.venv*", "**/runs", "**/build"]
+rsync_filter: [.gitignore]
+
+# Every list is set, because Ray's defaults would install a nightly build of Ray.
+initialization_commands: []
+setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=300 update && sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv
+  - /usr/bin/python3 -m venv ~/headrace-venv && cd ~/headrace && ~/headrace-venv/bin/pip install -c constraints.txt ".[cluster]"
+  - grep -q headrace-venv ~/.bashrc || echo 'export PATH="$HOME/headrace-venv/bin:$PATH"' >> ~/.bashrc
+head_setup_commands:
+  - cd ~/headrace && pip install -c constraints.txt ".[cuda]" boto3 s3fs
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  # These settings have a reclaimed worker noticed in about 20 s, not in over a minute.
+  - >-
+    ulimit -n 65536;
+    RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=4000 RAY_health_check_failure_threshold=4
+    RAY_grpc_client_keepalive_timeout_ms=10000
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,74 @@
+# GCP: a GPU head for the learner and the replay, and spot CPU workers for the runners. Fill in the project,
+# then from the checkout:
+#   ray up cluster/gcp.yaml
+# This file passes Ray's schema and has never been launched. Check the images and your quotas first.
+cluster_name: headrace
+max_workers: 8
+
+provider:
+  type: gcp
+  region: us-central1
+  availability_zone: us-central1-a
+  project_id: your-project
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: learner
+available_node_types:
+  learner:
+    # One CPU, which the learner takes, keeps runners off the cores that feed the GPU.
+    resources: {CPU: 1, GPU: 1}
+    node_config:
+      machineType: g2-standard-16
+      scheduling: {onHostMaintenance: TERMINATE}
+      metadata:
+        items: [{key: install-nvidia-driver, value: "True"}]
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 300
+            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580
+  runners:
+    min_workers: 2
+    max_workers: 8
+    resources: {CPU: 16}
+    node_config:
+      machineType: n2d-highcpu-16
+      scheduling: {provisioningModel: SPOT, instanceTerminationAction: DELETE}
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 40
+            sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64
+
+file_mounts:
+  ~/headrace: .
+rsync_exclude: ["**/.git", "**/.venv*", "**/runs", "**/build"]
+rsync_filter: [.gitignore]
+
+# Every list is set, because Ray's defaults would install a nightly build of Ray.
+initialization_commands: []
+setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=300 update && sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv
+  - /usr/bin/python3 -m venv ~/headrace-venv && cd ~/headrace && ~/headrace-venv/bin/pip install -c constraints.txt ".[cluster]"
+  - grep -q headrace-venv ~/.bashrc || echo 'export PATH="$HOME/headrace-venv/bin:$PATH"' >> ~/.bashrc
+head_setup_commands:
+  - cd ~/headrace && pip install -c constraints.txt ".[cuda]" google-api-python-client cryptography gcsfs
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  # These settings have a reclaimed worker noticed in about 20 s, not in over a minute.
+  - >-
+    ulimit -n 65536;
+    RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=4000 RAY_health_check_failure_threshold=4
+    RAY_grpc_client_keepalive_timeout_ms=10000
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,46 @@
+import socket
+
+import pytest
+from making import experiment
+
+import headrace
+
+
+def test_an_address_where_nothing_listens_is_bad_input_at_once():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(headrace.InputError, match="nothing answers at"):
+            headrace.train(experiment(num_env_runners=1), address=f"127.0.0.1:{reserved.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(("address", "message"), [("ray://127.0.0.1:1", "ray job submit"), ("head", "HOST:PORT")])
+def test_an_address_of_the_wrong_kind_gets_the_remedy(address, message):
+    with pytest.raises(headrace.InputError, match=message):
+        headrace.train(experiment(num_env_runners=1), address=address)
+
+
+def test_another_node_gets_the_users_modules_and_data_but_no_secrets_environments_or_runs(shared_ray):
+    import importlib
+    import sys
+    from dataclasses import replace
+    from pathlib import Path
+
+    from headrace.cluster.shipping import Surroundings
+
+    files = ["code/far_env.py", "data/level.txt", ".env", "key.pem", "venv/pyvenv.cfg", "runs/a/params.json"]
+    for name in files:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("LEVEL = open('data/level.txt').read()" if name.endswith(".py") else "7")
+    Path("code/far_env.py").write_text("def level():\n    return open('data/level.txt').read()")
+    sys.path.insert(0, str(Path("code").absolute()))
+    importlib.import_module("far_env")
+    elsewhere = replace(Surroundings.here(ship=True), node="another")
+    Path("data/level.txt").unlink()
+    Path("code/far_env.py").unlink()
+
+    @shared_ray.remote(max_calls=1)
+    def look(surroundings):
+        surroundings.adopt()
+        return importlib.import_module("far_env").level(), sorted(str(path) for path in Path().rglob("*.*"))
+
+    assert shared_ray.get(look.remote(elsewhere), timeout=60) == ("7", files[:2])

@@ -1,0 +1,5 @@
+import socket
+
+
+def host_number():
+    return int(socket.gethostbyname(socket.gethostname()).split(".")[-1])
