@@ -77,9 +77,8 @@ def main() -> None:
     turns = [{name: microseconds(call) for name, call in calls.items()} for _ in range(1 + TURNS)][1:]
     for name in calls:
         times, ratios = [turn[name] for turn in turns], [turn[name] / turn["Headrace, 2**20 rows"] for turn in turns]
-        print(
-            f"{name:38}{median(times):6.0f} us ({min(times):.0f} to {max(times):.0f})  {median(ratios):5.2f} x the first"
-        )
+        spread = f"{median(times):6.0f} us ({min(times):.0f} to {max(times):.0f})"
+        print(f"{name:38}{spread}  {median(ratios):5.2f} x the first")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ head_start_ray_commands:
   - >-
     ulimit -n 65536;
     RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=4000 RAY_health_check_failure_threshold=4
-    RAY_grpc_client_keepalive_timeout_ms=10000
+    RAY_grpc_client_keepalive_timeout_ms=10000 RAY_free_objects_batch_size=1
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop

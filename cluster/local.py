@@ -29,6 +29,8 @@ LOCAL_ENVIRONMENT = {
 _SYSTEM_CONFIG = {
     # Up to about this size a message is cheaper inside the call than as an object of its own.
     "max_direct_call_object_size": 1 << 20,
+    # Ray would let a hundred dead objects, or a second's worth, pile up before freeing them.
+    "free_objects_batch_size": 1,
     "automatic_object_spilling_enabled": False,
 }
 # What Ray does between fork and exec: leave Ctrl-C to the driver, and die with it.

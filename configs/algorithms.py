@@ -56,9 +56,9 @@ class DQNSettings(QSettings):
     num_atoms: PositiveCount = 1
     """Above 1: C51, with this many points in each return distribution."""
     v_min: Real = -10.0
-    """The lowest of those points,"""
+    """The lowest of those points."""
     v_max: Real = 10.0
-    """and the highest."""
+    """The highest."""
     noisy: bool = False
     """Noisy layers in the heads. Epsilon still applies."""
     sigma0: NonNegative = 0.5
@@ -116,7 +116,7 @@ class SACSettings(ActorCriticSettings):
     twin_q: bool = True
 
     alpha_lr: Rate = 3e-4
-    """The same for the temperature."""
+    """The temperature's learning rate."""
     initial_alpha: NonNegative = 1.0
     """The temperature at the start."""
     target_entropy: Annotated[Real | Literal["auto"] | None, described("a number, or auto")] = "auto"
@@ -143,15 +143,15 @@ class DDPGSettings(ActorCriticSettings):
     policy_delay: PositiveCount = 1
     """Critic updates to one of the actor."""
     smooth_target_policy: bool = False
-    """Add noise to the target's action,"""
+    """Add noise to the target's action."""
     target_noise: NonNegative = 0.2
-    """with this standard deviation in the env's action units,"""
+    """Its standard deviation, in the env's action units."""
     target_noise_clip: NonNegative = 0.5
-    """and at most this large."""
+    """Its limit, in the same units."""
     use_huber: bool = False
-    """The Huber loss for the critics, in place of half the squared error,"""
+    """The Huber loss for the critics, in place of half the squared error."""
     huber_threshold: Positive = 1.0
-    """linear beyond this error."""
+    """The error beyond which it is linear."""
     l2_reg: NonNegative = 1e-6
     """The factor on half the squared weights of both networks, without their biases."""
     exploration_config: sections.NoiseExploration = sections.NoiseExploration()

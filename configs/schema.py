@@ -113,18 +113,18 @@ class Settings(Section):
     metrics_num_episodes_for_smoothing: PositiveCount = 100
     """Episodes in the mean return."""
     min_sample_timesteps_per_iteration: Count = 1000
-    """An iteration, which is one row of results, lasts at least this many env steps,"""
+    """An iteration, which is one row of results, lasts at least this many env steps."""
     min_train_timesteps_per_iteration: Count = 0
-    """this many trained transitions,"""
+    """It also lasts at least this many trained transitions."""
     min_time_s_per_iteration: NonNegative | None = None
-    """and this many seconds. With `num_env_runners: 0` the default is none."""
+    """It also lasts at least this many seconds. With `num_env_runners: 0` the default is none."""
 
     evaluation_interval: Count | None = None
     """Iterations between evaluations."""
     evaluation_duration: PositiveCount = 10
-    """The length of an evaluation,"""
+    """The length of an evaluation."""
     evaluation_duration_unit: Literal["episodes", "timesteps"] = "episodes"
-    """in `episodes` or `timesteps`."""
+    """Its unit: `episodes` or `timesteps`."""
     evaluation_num_env_runners: Count = 0
     """Ray actors that share an evaluation. 0 means one."""
     evaluation_sample_timeout_s: Positive = 180.0

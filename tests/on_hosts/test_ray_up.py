@@ -18,7 +18,7 @@ import headrace
 HERE = Path(__file__).parent
 CHECKOUT = HERE.parents[1]
 HEAD, W1, W2 = "10.77.0.10", "10.77.0.11", "10.77.0.12"
-CLUSTER = "cluster/ssh.yaml"
+CLUSTER, PROJECT = "cluster/ssh.yaml", "tests/on_hosts/project"
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -87,7 +87,7 @@ def hosts():
         made.control("up")
         try:
             made.run(f"ray up -y --disable-usage-stats {CLUSTER}")
-            made.run(f"ray rsync-up {CLUSTER} tests/on_hosts/project/ '~/project/'")
+            made.run(f"ray rsync-up {CLUSTER} {PROJECT}/ '~/project/'")
             yield made
         finally:
             made.control("down")
@@ -149,7 +149,7 @@ def test_a_job_is_submitted_through_the_dashboards_tunnel(hosts):
     until(lambda: hosts.start("exec 3<>/dev/tcp/127.0.0.1/8265", hosts.state / "probe.log").wait() == 0, "the tunnel")
     job = "headrace train guess.yaml --output /home/ray/project/job --set num_env_runners=3 --stop timesteps_total=3000"
     said = hosts.run(
-        f"RAY_AUTH_MODE=token ray job submit --address http://127.0.0.1:8265 --working-dir tests/on_hosts/project -- {job}"
+        f"RAY_AUTH_MODE=token RAY_ADDRESS=http://127.0.0.1:8265 ray job submit --working-dir {PROJECT} -- {job}"
     )
     assert W1 in said
     assert rows(hosts, "job")[-1]["num_env_steps_sampled_lifetime"] == 3000

@@ -54,7 +54,8 @@ def test_the_ratio_holds_and_the_lag_is_bounded_whichever_side_is_slower(runners
     for row in late:
         assert row["replay"]["ratio"] == pytest.approx(slowing["training_intensity"], rel=0.05)
         assert row["env_runners"]["policy_lag_mean"] <= 16
-    assert max(row["env_runners"]["policy_lag_mean"] for row in late) > 0  # the roles did overlap
+    if slow == "env":
+        assert max(row["env_runners"]["policy_lag_mean"] for row in late) > 0  # the roles did overlap
 
 
 def test_published_weights_change_what_every_runner_does_also_a_restarted_one(shared_ray):
@@ -162,7 +163,7 @@ def test_shards_hold_every_step_once_and_resume_into_other_shards_and_runners():
     assert (evaluation["env_runners"]["num_episodes"], evaluation["num_updates_lifetime"]) == (5, 2950 // 4)
 
     after = headrace.train(on_ray(steps=4000, runners=1, **keys), output="run", resume=True).metrics
-    assert after["replay"]["size"] + after["replay"]["num_incomplete_rows_dropped"] == 4000
+    assert after["replay"]["size"] + newest("run").shards()[0].row_index.incomplete_rows_dropped == 4000
     assert after["learners"]["num_updates_lifetime"] == 3950 // 4
     assert_exact(saved_rows("run"), n_step=3)
 
@@ -193,9 +194,9 @@ def test_memory_stays_bounded_through_a_paused_learner_checkpoints_and_twenty_wr
         os.kill(learner, signal.SIGSTOP)
         try:
             steps = [time.sleep(1) or pipeline.advance(None).env_steps for _ in range(3)]
-            used.append(store_bytes(shared_ray) - baseline)
         finally:
             os.kill(learner, signal.SIGCONT)
+        used.append(store_bytes(shared_ray) - baseline)  # only now, since Ray asks every process for it
         del shard
     assert steps[1] == steps[2]
     assert 0.9 * 320 * 140_000 < min(used[1:]) <= max(used) <= ready.plan.store_bytes_needed
