@@ -1,5 +1,6 @@
 """A replay buffer in RAM for use on its own."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from headrace.specs import ActionSpec, Kind, LeafSpec, Specs, storage_dtype
 class ReplayBuffer:
     """Holds the newest `capacity` transitions, each observation once. `alpha=0` samples uniformly.
 
-    The first episode fixes the shapes and dtypes. Not safe to share between threads.
+    The first episode fixes the shapes and dtypes. Threads may share it, as a prefetcher does with its loop.
     """
 
     def __init__(
@@ -37,12 +38,16 @@ class ReplayBuffer:
         self._settings = (int(capacity), int(n_step), gamma, int(frame_stack), alpha)
         self._seed = seed
         self._table: Table | None = None
+        self._lock = threading.Lock()
 
     @classmethod
     def _around(cls, table: Table, beta: float) -> "ReplayBuffer":
         replay = cls(table.layout.capacity, beta=beta)
         replay._table = table
         return replay
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a ReplayBuffer cannot be pickled or copied: it reads its chunks by their addresses")
 
     def __len__(self) -> int:
         return self._table.size if self._table else 0
@@ -60,11 +65,15 @@ class ReplayBuffer:
         actions, rewards = _to_numpy(actions), _to_numpy(rewards)
         if rewards.ndim != 1 or not len(rewards):
             raise ValueError(f"rewards must be one number for each of T >= 1 steps, not of shape {rewards.shape}")
-        steps = len(rewards)
         specs = Specs(
             tuple(LeafSpec(path, array.shape[1:], storage_dtype(array.dtype)) for path, array in leaves.items()),
             ActionSpec(actions.shape[1:], actions.dtype.name),
         )
+        with self._lock:
+            self._add(leaves, actions, rewards, terminated, specs)
+
+    def _add(self, leaves: dict[Any, np.ndarray], actions: Any, rewards: Any, terminated: bool, specs: Specs) -> None:
+        steps = len(rewards)
         table = self._table or Table(Layout(specs, *self._settings), streams=1, seed=self._seed)
         stored = table.layout.specs
         if set(leaves) != {leaf.path for leaf in stored.leaves}:
@@ -85,12 +94,16 @@ class ReplayBuffer:
         _check_count("batch_size", batch_size)
         if not self._table:
             raise ValueError("cannot sample from an empty replay")
-        return stack_on_host(self._table.sample(batch_size, self.beta), self._table.layout)
+        with self._lock:
+            block = self._table.sample(batch_size, self.beta)
+        return stack_on_host(block, self._table.layout)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Rows that have been evicted since they were sampled are skipped."""
         if self._table:
-            self._table.update_priorities(_to_numpy(ids).astype(np.int64, casting="same_kind"), _to_numpy(priorities))
+            ids, priorities = _to_numpy(ids).astype(np.int64, casting="same_kind"), _to_numpy(priorities)
+            with self._lock:
+                self._table.update_priorities(ids, priorities)
 
 
 def stack_on_host(block: Block, layout: Layout) -> Batch:

@@ -102,3 +102,35 @@ def test_it_needs_neither_ray_nor_jax_nor_gymnasium():
         "print({'ray', 'jax', 'gymnasium'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=200).split() == ["1.0", "set()"]
+
+
+def test_a_prefetcher_samples_exact_rows_while_the_loop_adds_and_evicts():
+    from headrace import Prefetcher
+
+    replay = ReplayBuffer(64, alpha=0.6)
+    add(replay, 0, 5)
+    with Prefetcher(replay.sample(256) for _ in range(300)) as batches:
+        for number, batch in enumerate(batches):
+            assert (np.asarray(batch.next_obs) == np.asarray(batch.obs) + 1).all()
+            assert (type(batch.id), batch.id.dtype) == (np.ndarray, np.int64)
+            replay.update_priorities(batch.id, batch.reward)
+            add(replay, 100 * number, 30)
+    assert number == 299
+
+
+def test_it_takes_any_array_that_speaks_dlpack_also_one_that_must_be_detached_first():
+    class Foreign:
+        def __init__(self, values):
+            array = np.array(values, np.float32)
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    class Tracked:
+        def detach(self):
+            return self
+
+        def cpu(self):
+            return Foreign([3])
+
+    replay = ReplayBuffer(4)
+    replay.add_episode(Foreign([1, 2]), jnp.array([7]), Tracked(), terminated=True)
+    assert [column.tolist() for column in replay.sample(1)[:5]] == [[1], [7], [3], [0], [2]]
