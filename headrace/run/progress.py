@@ -28,7 +28,7 @@ class Progress:
         self._stop = stop
         self._history: deque[Row] = deque(maxlen=round(RATE_WINDOW_S / LIVE_EVERY_S))
         self._noted_at = self._printed_at = -PLAIN_EVERY_S
-        self._console = Console(file=sys.stderr, highlight=False)
+        self._console = Console(file=sys.stderr, highlight=False, soft_wrap=True)
         self._live = None
         if sys.stderr.isatty() and not self._console.is_dumb_terminal:
             # An env in this process may stop at a breakpoint, and the debugger needs the terminal as it is.
@@ -67,7 +67,7 @@ class Progress:
             )
         self._history.append(row)
         if self._live:
-            self._live.update(Text(self._line(last)), refresh=True)
+            self._live.update(Text(self._line(last)[: self._console.width - 1]), refresh=True)
         elif last or now - self._printed_at >= PLAIN_EVERY_S:
             self._printed_at = now
             log.info(self._line(last))

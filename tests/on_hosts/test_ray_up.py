@@ -76,7 +76,7 @@ def hosts():
     with tempfile.TemporaryDirectory(prefix="headrace-hosts-") as folder:
         Path(folder).chmod(0o755)
         made = Hosts(Path(folder))
-        ignored = shutil.ignore_patterns(".venv*", ".git", ".*_cache", "runs", "build", "__pycache__")
+        ignored = shutil.ignore_patterns(".*", "runs", "build", "__pycache__")
         checkout = shutil.copytree(CHECKOUT, made.share / "headrace", symlinks=True, ignore=ignored)
         config = yaml.safe_load((checkout / CLUSTER).read_text())
         # The addresses, and the install step, since the hosts reach no registry. Nothing else differs.
@@ -125,7 +125,7 @@ def test_a_users_env_trains_on_both_workers_while_one_is_killed_and_the_other_cu
     until(lambda: list((hosts.project / "run").glob("checkpoint_*")), "a checkpoint")
     placed = re.search(r"Learner on (\S+) .*Replay on (\S+) .*Runners on (.*)", log.read_text())
     assert placed.groups()[:2] == (HEAD, HEAD)
-    assert {W1, W2} <= set(re.findall(r"10\.77\.0\.\d+", placed[3]))
+    assert {W1, W2} <= set(re.findall(r"10\.77\.0\.\d+", placed[3])), placed[0]
 
     hosts.control("kill", "w2")
     hosts.control("cut", "w1")
