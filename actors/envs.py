@@ -2,7 +2,7 @@
 
 import inspect
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -49,6 +49,8 @@ class EnvMaker:
             return self._wrapped_vector(env)
         if hasattr(env, "possible_agents") or hasattr(env, "get_agent_ids"):
             raise EnvLookupError("is a multi-agent env, and Headrace trains a single agent.")
+        if isinstance(env, gym.Wrapper) and not _takes((inner := cast(Any, env.unwrapped)).reset, seed=0, options=None):
+            inner.reset = _Tidied(inner).reset  # the wrappers around it pass both on
         env = env if isinstance(env, gym.Env) and _takes(env.reset, seed=0, options=None) else _Tidied(env)
         if settings.preprocessor_pref == "deepmind" and is_raw_atari(env):
             env = Atari(env, settings.model.dim)
@@ -82,11 +84,14 @@ class EnvMaker:
             ):
                 defaults["obs_type"] = "grayscale"  # cheaper than colour, which would be thrown away
             return gym.make(self.source, **defaults | self._own_config())
-        if _takes(self.source, {}):
+        if _takes(self.source, {}) and not _wants_keywords(self.source, settings.env_config):
             return self.source(EnvContext(self._own_config(), worker_index, vector_index, settings.num_env_runners))
-        if settings.env_config:
-            raise EnvLookupError("is set, but the env takes no argument to receive it.", "env_config")
-        return self.source()
+        if not all(isinstance(key, str) for key in settings.env_config) or not _takes(
+            self.source, **settings.env_config
+        ):
+            names = ", ".join(inspect.signature(self.source).parameters)
+            raise EnvLookupError(f"does not suit the env, which takes ({names}).", "env_config")
+        return self.source(**self._own_config())
 
     def _wrapped_vector(self, env: VectorEnv) -> VectorEnv:
         if self.settings.horizon:
@@ -129,14 +134,15 @@ class _Tidied(gym.Env[Any, Any]):
         self.env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.step = env.step  # type: ignore[method-assign]
+        self._reset = env.reset
         self._takes_seed = _takes(env.reset, seed=0)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None and self._takes_seed:
-            return self.env.reset(seed=seed)
+            return self._reset(seed=seed)
         if seed is not None and callable(getattr(self.env, "seed", None)):
             self.env.seed(seed)
-        return self.env.reset()
+        return self._reset()
 
     def render(self) -> Any:
         return self.env.render()
@@ -151,9 +157,21 @@ class _Tidied(gym.Env[Any, Any]):
         return getattr(self.env, name)
 
 
-def _takes(function: Any, *arguments: Any, **keywords: Any) -> bool:
+def _wants_keywords(factory: Any, config: dict[Any, Any]) -> bool:
+    """Whether it is written for `gymnasium.make`, as `(size=5, render_mode=None)` is, and not for one dict."""
+    try:
+        first = next(iter(inspect.signature(factory).parameters.values()))
+    except (ValueError, StopIteration):
+        return False
+    if "conf" in first.name:
+        return False
+    plain_default = first.default is not first.empty and not isinstance(first.default, dict | None)
+    return plain_default or first.name == "render_mode" or first.name in config
+
+
+def _takes(function: Any, /, *arguments: Any, **keywords: Any) -> bool:
     if inspect.isclass(function) and function.__init__ is object.__init__:
-        return not arguments
+        return not (arguments or keywords)
     try:
         inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:

@@ -43,6 +43,8 @@ def _registered(name: str) -> EnvSpec:
         return gym.spec(name)
     stem = name.split("-v")[0].lower()
     versions = [known for known in gym.registry if known.split("-v")[0].lower() == stem]
+    if versions and name == versions[-1].split("-v")[0]:
+        return gym.spec(versions[-1])  # no version means the newest, as for `gymnasium.make`
     hint = f" Did you mean {versions[-1]}?" if versions else suggestion(name, gym.registry)
     raise imports.NotFound(
         f"{name} is not a registered Gymnasium env.{hint} Your own env is named as module:Name, and an id that "

@@ -1,5 +1,6 @@
 """What an env returns from `reset` and `step`, checked and made plain."""
 
+import os
 import random
 from collections.abc import Mapping
 from typing import Any
@@ -55,6 +56,7 @@ def seed_global_generators(seed: int) -> None:
 
 
 def in_subprocess(make: Any) -> _Checked:
+    os.setpgid(0, 0)  # a Ctrl-C is for the driver, which must first write its checkpoint
     return _Checked(make())
 
 

@@ -15,7 +15,7 @@ from headrace.actors.outcomes import seed_global_generators
 from headrace.actors.priorities import FirstPriorities
 from headrace.actors.recorder import Recorder
 from headrace.buffer.layout import Layout
-from headrace.errors import EnvError
+from headrace.errors import EnvError, RunError
 from headrace.learner.inference import Inference
 from headrace.messages import Fragment, Grant
 from headrace.moments import Moments
@@ -92,6 +92,8 @@ class EnvRunner:
             rewards = records["reward"]
             rewards[:] = np.sign(rewards) if limit is True else np.clip(rewards, -limit, limit)
         priorities = self._priorities.of(records, envs) if self._priorities else None
+        if priorities is not None and not np.isfinite(priorities).all():
+            raise RunError(f"a first priority for {self._name} is NaN or infinite. Scale its observations and rewards.")
         filters = self._settings.observation_filter == "MeanStdFilter" and not self._evaluates
         moments = Moments.of(records, self._specs) if filters else None
         return Fragment(self.index, records, envs, steps, self.weights_version, episodes, priorities, moments)

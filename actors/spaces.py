@@ -91,4 +91,7 @@ def _categories(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if isinstance(space, spaces.MultiBinary):
         return (2,) * math.prod(space.shape), (0,) * math.prod(space.shape)
     counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return tuple(np.ravel(counts).tolist()), tuple(np.ravel(space.start).tolist())
+    classes, starts = tuple(np.ravel(counts).tolist()), tuple(np.ravel(space.start).tolist())
+    if any(abs(start) + count >= 2**31 for count, start in zip(classes, starts, strict=True)):
+        raise SpaceError(f"its space {space} has values beyond 32 bits. Number them from 0 with a wrapper.")
+    return classes, starts

@@ -63,12 +63,12 @@ class ShardActor:
         with self._lock:
             return self._shard.counts()
 
-    def contents(self) -> Contents:
-        """Sealed chunks go by reference, so this takes no longer for a large replay."""
+    def contents(self) -> tuple[Contents, int]:
+        """With the env steps that this actor has stored. Sealed chunks go by reference, so it is quick."""
         with self._lock:
-            contents = self._shard.table.contents()
+            contents, steps = self._shard.table.contents(), self._shard.steps_stored
         chunks = {number: getattr(chunk, "ref", chunk) for number, chunk in contents.chunks.items()}
-        return contents._replace(chunks=chunks)
+        return contents._replace(chunks=chunks), steps
 
     def restore_chunk(self, number: int, chunk: np.ndarray) -> None:
         with self._lock:

@@ -28,6 +28,7 @@ class ReplayBuffer:
         beta: float = 0.4,
         seed: int | None = None,
     ) -> None:
+        capacity = int(capacity) if isinstance(capacity, float) and capacity % 1 == 0 else capacity
         _check_count("capacity", capacity)
         _check_count("n_step", n_step, MAX_N_STEP)
         _check_count("frame_stack", frame_stack)
@@ -63,6 +64,10 @@ class ReplayBuffer:
         """
         leaves = dict(_leaves(observations))
         actions, rewards = _to_numpy(actions), _to_numpy(rewards)
+        if not leaves or _to_numpy(terminated).size != 1:
+            raise ValueError(
+                "an episode needs observations, and one flag as terminated: whether its last step was terminal"
+            )
         if rewards.ndim != 1 or not len(rewards):
             raise ValueError(f"rewards must be one number for each of T >= 1 steps, not of shape {rewards.shape}")
         specs = Specs(
@@ -131,7 +136,8 @@ def _to_numpy(values: Any) -> np.ndarray:
         return np.from_dlpack(values.detach().cpu())
     if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
         return np.from_dlpack(values)
-    return np.asarray(values)
+    array = np.asarray(values)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
 def _leaves(values: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], np.ndarray]]:

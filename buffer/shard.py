@@ -9,13 +9,16 @@ from headrace.messages import Fragment
 class Shard:
     def __init__(self, plan: ReplayPlan, index: int, seal: Seal = seal_in_heap) -> None:
         load_kernels(plan.layout)
+        self.steps_stored = 0
         self._envs, self._runners = plan.pace.envs_per_runner, plan.runners_of(index)
         self.table = Table(plan.layouts[index], len(self._runners) * self._envs, [plan.seed, index], seal)
 
     def store(self, fragment: Fragment) -> int:
         """Returns how many rows the fragment completed."""
         streams = fragment.envs + self._streams(fragment.runner).start
-        return self.table.insert(fragment.records, streams, fragment.priorities)
+        rows = self.table.insert(fragment.records, streams, fragment.priorities)
+        self.steps_stored += fragment.steps
+        return rows
 
     def abandon(self, runner: int) -> None:
         if runner in self._runners:

@@ -50,6 +50,18 @@ class Needs:
             return 0
         return min([self.runners, *(math.floor(left[name] / each + 1e-6) for name, each in self.runner.items())])
 
+    def runners_that_fit_on(self, nodes: list[Resources]) -> int:
+        """An actor cannot span nodes, however much they have together."""
+        left = [dict(node) for node in nodes]
+        for placed, bundle in enumerate([self.learner, *[self.runner] * (self.evaluators + self.runners)]):
+            home = next(
+                (node for node in left if all(node.get(name, 0) + 1e-6 >= bundle[name] for name in bundle)), None
+            )
+            if home is None:
+                return max(0, placed - 1 - self.evaluators)
+            home.update({name: home[name] - amount for name, amount in bundle.items()})
+        return self.runners
+
     def shortage(self, room: Resources) -> str:
         """The sums that do not add up."""
         sums = []
@@ -64,6 +76,7 @@ class Needs:
                 parts = " + ".join(f"{amount:g} for {role}" for role, amount in shares.items() if amount)
                 unit = f"{name}s" if name in ("CPU", "GPU") else name
                 sums.append(f"{total:g} {unit} ({parts}), and Ray has {room.get(name, 0):g} {unit} free")
+        sums = sums or [f"{self.learner} for the learner and {self.runner} for each runner, each within one node"]
         nodes = len(alive_nodes())
         return (
             f"the run needs {'; '.join(sums)}, on {nodes} node{'s' * (nodes != 1)}. `ray status`, and "
@@ -77,6 +90,10 @@ class Room:
     def __init__(self) -> None:
         free = ray.available_resources()
         self._taken = {name: total - free.get(name, 0) for name, total in ray.cluster_resources().items()}
+
+    def runners_that_fit(self, needs: Needs) -> int:
+        by_node = needs.runners_that_fit_on([node["Resources"] for node in alive_nodes()])
+        return min(by_node, needs.runners_that_fit(self.now()))
 
     def now(self) -> Resources:
         free, totals = ray.available_resources(), ray.cluster_resources()

@@ -7,6 +7,7 @@ import os
 import shutil
 import site
 import sys
+import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ MAX_SHIPPED_BYTES = 128 << 20
 MAX_SHIPPED_FILES = 20_000
 FETCH_TIMEOUT_S = 600.0
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
-_MARKS_OF_SKIPPED_FOLDERS = ("pyvenv.cfg", "conda-meta", "params.json")  # environments and run directories
+_MARKS_OF_SKIPPED_FOLDERS = ("pyvenv.cfg", "conda-meta", "events.out.tfevents.0.headrace")  # environments and runs
 
 log = logging.getLogger("headrace")
 
@@ -63,21 +64,26 @@ class Surroundings:
         return path
 
 
+def _users_modules() -> dict[str, str]:
+    """By name, the files of the modules that have been imported and are not installed."""
+    libraries = [*map(sysconfig.get_path, ("stdlib", "scripts")), *site.getsitepackages(), site.getusersitepackages()]
+    installed = tuple(os.path.join(each, "") for each in libraries)
+    found = {
+        name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if hasattr(module, "__dict__")
+    }
+    files = {
+        name: os.path.abspath(file) for name, file in found.items() if isinstance(file, str) and os.path.isfile(file)
+    }
+    ours = os.path.join(Path(os.path.abspath(__file__)).parents[1], "")
+    return {name: file for name, file in files.items() if not file.startswith((ours, *installed))}
+
+
 def _roots_in_use(paths: list[str]) -> list[str]:
     """The entries of the import path from which the user's own modules have come."""
-    installed = [sys.prefix, sys.base_prefix, site.getusersitepackages()]
     roots = set()
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if isinstance(file, str) and name.partition(".")[0] != "headrace":
-            file = os.path.abspath(file)
-            if not file.startswith(tuple(os.path.join(each, "") for each in installed)):
-                holders = [path for path in paths if file.startswith(os.path.join(path, name.partition(".")[0]))]
-                roots.update(
-                    holders[:1]
-                    if name != "__main__" or "headrace" in Path(file).parts[-2:-1]
-                    else [os.path.dirname(file)]
-                )
+    for name, file in _users_modules().items():
+        holders = [path for path in paths if file.startswith(os.path.join(path, name.partition(".")[0]))]
+        roots.update([os.path.dirname(file)] if name == "__main__" else holders[:1])
     # Data files are opened from the working directory, so it goes too if it holds the code, unless it is a home.
     if Path.cwd() != Path.home() and any(Path(root).is_relative_to(Path.cwd()) for root in roots):
         roots.add(os.getcwd())
@@ -104,11 +110,14 @@ def _archive(roots: list[str]) -> bytes:
 
 
 def _files_under(root: str) -> Iterator[Path]:
-    for folder, folders, names in os.walk(root):
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        seen.add(os.path.realpath(folder))
         folders[:] = [
             name
             for name in folders
             if not (name.startswith(".") or name in _SKIPPED_FOLDERS)
+            and os.path.realpath(os.path.join(folder, name)) not in seen
             and not any(os.path.exists(os.path.join(folder, name, mark)) for mark in _MARKS_OF_SKIPPED_FOLDERS)
         ]
         files = (Path(folder, name) for name in names if not name.startswith(".") and not name.endswith(".pem"))

@@ -2,6 +2,8 @@
 
 from typing import Annotated, ClassVar, Literal
 
+from pydantic import BeforeValidator
+
 from headrace.configs import sections
 from headrace.configs.schema import Settings
 from headrace.configs.values import (
@@ -51,7 +53,7 @@ class DQNSettings(QSettings):
     """The online network chooses the next action, and the target network values it."""
     dueling: bool = True
     """Separate heads for the state's value and the actions' advantages."""
-    hiddens: list[PositiveCount] = [256]
+    hiddens: Annotated[list[PositiveCount], BeforeValidator(lambda widths: [] if widths is None else widths)] = [256]
     """ReLU layers in each head."""
     num_atoms: PositiveCount = 1
     """Above 1: C51, with this many points in each return distribution."""
@@ -152,7 +154,7 @@ class DDPGSettings(ActorCriticSettings):
     """The Huber loss for the critics, in place of half the squared error."""
     huber_threshold: Positive = 1.0
     """The error beyond which it is linear."""
-    l2_reg: NonNegative = 1e-6
+    l2_reg: NonNegative | None = 1e-6
     """The factor on half the squared weights of both networks, without their biases."""
     exploration_config: sections.NoiseExploration = sections.NoiseExploration()
 
@@ -167,7 +169,7 @@ class TD3Settings(DDPGSettings):
     twin_q: bool = True
     policy_delay: PositiveCount = 2
     smooth_target_policy: bool = True
-    l2_reg: NonNegative = 0.0
+    l2_reg: NonNegative | None = 0.0
     exploration_config: sections.TD3Exploration = sections.TD3Exploration()
 
 

@@ -1,6 +1,7 @@
 """RLlib's config builders. Their methods only collect keys, which are then read as those of a file are."""
 
 import copy
+import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -12,7 +13,10 @@ from headrace.errors import InputError
 if TYPE_CHECKING:
     from headrace.run.stepwise import Algorithm
 
-_MERGED = ("env_config", "model", "model_config", "replay_buffer_config", "exploration_config", "optimizer")
+_MERGED = (
+    *("env_config", "model", "model_config", "q_model_config", "policy_model_config", "replay_buffer_config"),
+    *("exploration_config", "evaluation_config", "optimizer", "optimization"),
+)
 
 
 def DefaultModelConfig(**keys: Any) -> dict[str, Any]:
@@ -49,6 +53,25 @@ class AlgorithmConfig:
     resources = learners = debugging = api_stack = checkpointing = offline_data = experimental = training
     python_environment = training
 
+    @classmethod
+    def overrides(cls, **keys: Any) -> dict[str, Any]:
+        """For `evaluation_config`."""
+        return keys
+
+    def validate(self) -> None:
+        from headrace.configs.trials import load_experiments
+
+        load_experiments(self)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return getattr(self, name, default)
+
+    def keys(self) -> list[str]:
+        return list(self._values)
+
+    def __contains__(self, name: str) -> bool:
+        return hasattr(self, name)
+
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
         return self._set(config_dict)
 
@@ -57,21 +80,23 @@ class AlgorithmConfig:
         return cls()._set(config_dict)
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys that were set, and `run`: a bare config."""
-        return {"run": self._run, **_copied(self._values)}
+        """The keys that were set, and `run`: a bare config. Reading another key gives its default."""
+        return _Section(self._defaults(), {"run": self._run, **plain_copy(self._values)})
 
     def copy(self, copy_frozen: bool | None = None) -> Self:
         twin = type(self)()
-        twin.__dict__.update(_values=_copied(self._values), _places=dict(self._places))
+        twin.__dict__.update(_values=plain_copy(self._values), _places=dict(self._places))
         return twin
 
     def as_document(self, label: str) -> Document:
         files = {file for file, _ in self._places.values()}
         lines = {("config", key): line for key, (_, line) in self._places.items()} if len(files) == 1 else {}
-        return Document({"run": self._run, "config": _copied(self._values)}, files.pop() if lines else label, lines)
+        return Document({"run": self._run, "config": plain_copy(self._values)}, files.pop() if lines else label, lines)
 
-    def build(self, env: Any = None, output: Any = None) -> "Algorithm":
-        """Start the run, to be advanced by `.train()`."""
+    def build(
+        self, env: Any = None, output: Any = None, logger_creator: Any = None, use_copy: bool = True
+    ) -> "Algorithm":
+        """Start the run, to be advanced by `.train()`. The last two are RLlib's: the logs go to `output`."""
         from headrace.run.stepwise import Algorithm
 
         return Algorithm(self.copy().environment(env), output)
@@ -85,13 +110,10 @@ class AlgorithmConfig:
         for key, value in self._values.items():
             if rllib_keys.ALIASES.get(key, key) == newest:
                 return value
-        from headrace.configs.algorithms import ALGORITHMS
-
-        defaults: dict[str, Any] = {"env": None, **ALGORITHMS[self._run].model_validate({}).model_dump()}
-        if newest not in defaults:
-            raise AttributeError(f"{type(self).__name__} has no method or config key {name!r}")
-        # Scripts change a section in place, as in `config.model["fcnet_hiddens"] = [64]`.
-        return self._values.setdefault(newest, _Section(defaults[newest])) if newest in _MERGED else defaults[newest]
+        try:
+            return _default_kept_in(self._values, newest, self._defaults())
+        except KeyError:
+            raise AttributeError(f"{type(self).__name__} has no method or config key {name!r}") from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._set({name: value})
@@ -101,11 +123,21 @@ class AlgorithmConfig:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._values!r})"
 
+    def _defaults(self) -> dict[str, Any]:
+        from headrace.configs.algorithms import ALGORITHMS
+
+        defaults = ALGORITHMS[self._run].model_validate({}).model_dump()
+        return {"env": None, "model_config": {}, **({"optimization": {}} if "alpha_lr" in defaults else {}), **defaults}
+
     def _set(self, keys: Mapping[str, Any]) -> Self:
         if not hasattr(type(self), "_run"):
             raise InputError("AlgorithmConfig is only a base. Start from an algorithm's builder, such as DQNConfig.")
         caller = sys._getframe(2)
         for key, value in keys.items():
+            if (key, value) == ("run", self._run):
+                continue
+            if dataclasses.is_dataclass(value) and key.endswith("model_config") and not isinstance(value, type):
+                value = dataclasses.asdict(value)  # RLlib's own DefaultModelConfig
             newest = rllib_keys.ALIASES.get(key, key)
             earlier = [
                 self._values.pop(old) for old in list(self._values) if rllib_keys.ALIASES.get(old, old) == newest
@@ -119,17 +151,26 @@ class AlgorithmConfig:
 class _Section(dict[str, Any]):
     """Holds the keys that were set, and answers for the others with their defaults."""
 
-    def __init__(self, defaults: dict[str, Any]) -> None:
+    def __init__(self, defaults: dict[str, Any], values: Any = ()) -> None:
+        super().__init__(values)
         self._defaults = defaults
 
     def __missing__(self, key: str) -> Any:
-        return self._defaults[key]
+        return _default_kept_in(self, key, self._defaults)
 
 
-def _copied(value: Any) -> Any:
+def _default_kept_in(values: dict[str, Any], key: str, defaults: dict[str, Any]) -> Any:
+    """Scripts change a dict or a list in place, as in `config.model["fcnet_hiddens"] = [64]`, so those are kept."""
+    default = defaults[key]
+    if isinstance(default, dict | list):
+        return values.setdefault(key, _Section(default) if isinstance(default, dict) else list(default))
+    return default
+
+
+def plain_copy(value: Any) -> Any:
     """Copies the dicts and lists, but not the user's objects in them."""
     if type(value) in (dict, _Section):
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: plain_copy(item) for key, item in value.items()}
     return copy.copy(value) if type(value) is list else value
 
 

@@ -41,7 +41,7 @@ class Entries:
         other = self.by_path.get(path)
         if other and other.rank > entry.rank:
             return
-        if other and other.rank == entry.rank and other.value != entry.value:
+        if other and other.rank == entry.rank >= 0 and other.value != entry.value:
             self.disagree(entry, other)
         self.by_path[path], self.origins[path] = entry, entry.origin
 

@@ -31,4 +31,7 @@ def successor_of(env: str) -> Successor | None:
         game, sticky = match[1], 0.25 if match[2] == "0" else 0.0
         config = {"frameskip": 3 if game == "SpaceInvaders" else 4, "repeat_action_probability": sticky}
         return Successor(f"ALE/{game}-v5", config, f"{env} is retired, so ALE/{game}-v5 with {config} takes its place.")
+    if match := re.fullmatch(r"(.+)-ram((?:NoFrameskip)?-v[045])", env):
+        new = match[1] + match[2]
+        return Successor(new, {"obs_type": "ram"}, f"{env} is retired, so {new} with obs_type: ram takes its place.")
     return None

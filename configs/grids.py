@@ -20,6 +20,10 @@ def find_axes(tree: Any, origin: Callable[[KeyPath], Origin], findings: Findings
         findings.problem(origin(path[:4]), f"is nested deeper than {MAX_DEPTH} levels.")
     elif type(tree) is dict and list(tree) == ["eval"] and isinstance(tree["eval"], str):
         findings.problem(origin(path), "eval is not supported: a config evaluates no expression. Write the value.")
+    elif type(tree).__module__.startswith("ray.tune.search"):
+        findings.problem(
+            origin(path), "is a search space. Use grid_search, or your own Tuner with headrace.tune.Trainable."
+        )
     elif type(tree) is dict and "grid_search" in tree:
         values = tree["grid_search"]
         if len(tree) > 1 or not isinstance(values, list | tuple | range) or not values:

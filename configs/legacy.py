@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from headrace.configs.algorithms import DDPGSettings, QSettings, SACSettings
-from headrace.configs.entries import Entries, Entry
+from headrace.configs.algorithms import DDPGSettings, DQNSettings, QSettings, SACSettings
+from headrace.configs.entries import Entries, Entry, Layer
+from headrace.configs.findings import Findings, Origin
 from headrace.configs.schema import Settings
 from headrace.configs.values import (
     PRIORITIZED_BUFFERS,
@@ -19,6 +20,7 @@ from headrace.configs.values import (
 
 TYPE = "exploration_config.type"
 EPSILON_PARTS = ("initial_epsilon", "final_epsilon", "epsilon_timesteps", "warmup_timesteps")
+KEYS_OF_A_FULL_DUMP = 70
 SCHEDULE_MAX_TIMESTEPS = 100_000
 # What RLlib falls back on when Ape-X's exploration is changed to another type.
 PLAIN_EPSILON = [(0, 1.0), (100_000, 0.05)]
@@ -44,6 +46,39 @@ KEYS = [
 ]
 
 
+def without_leftovers(layer: Layer, findings: Findings) -> Layer:
+    """A params.json with all of RLlib's keys has, beside a key that was set, the default of its older twin."""
+    values = dict(layer.values)
+    if len(values) < KEYS_OF_A_FULL_DUMP:
+        return layer
+
+    def drop(*path: str) -> None:
+        holder = values
+        if len(path) > 1:
+            holder = values[path[0]] = dict(values.get(path[0]) or {})
+        if holder.pop(path[-1], None) is not None:
+            findings.notice(Origin(layer.where(path), ".".join(path)), "has no effect beside the key that RLlib read.")
+
+    if values.get("_train_batch_size_per_learner"):
+        drop("train_batch_size")
+    for key in values.get("_model_config") or ():
+        drop("model", key.replace("head_", "post_"))
+        for section in {"q_model_config", "policy_model_config"} & values.keys():
+            drop(section, key.replace("head_", "post_"))
+    if "alpha_lr" in values:
+        for key in (
+            ["optimization"] if values.get("enable_rl_module_and_learner") else ["actor_lr", "critic_lr", "alpha_lr"]
+        ):
+            drop(key)
+    if values.get("_model_config") and "hiddens" in values:
+        drop("hiddens")
+    if isinstance(values.get("prioritized_replay"), bool) and "replay_buffer_config" in values:
+        drop("replay_buffer_config", "type")
+    if isinstance(smooth := values.get("smooth_target_policy"), list) and len(smooth) == 1:
+        values["smooth_target_policy"] = smooth[0]  # a stray comma in RLlib's TD3
+    return layer._replace(values=values)
+
+
 def rewrite(entries: Entries, kind: type[Settings]) -> None:
     _model_config(entries, kind)
     _yielding_aliases(entries)
@@ -52,6 +87,7 @@ def rewrite(entries: Entries, kind: type[Settings]) -> None:
     _exploration_type(entries, kind)
     _fractions(entries, kind)
     _rounds_and_actions(entries, kind)
+    _greedy_evaluation(entries)
     if issubclass(kind, QSettings):
         _epsilon(entries, kind)
         if schedule := entries.take("lr_schedule"):
@@ -62,14 +98,32 @@ def rewrite(entries: Entries, kind: type[Settings]) -> None:
 
 
 def _model_config(entries: Entries, kind: type[Settings]) -> None:
-    """The new API stack has one model config, which SAC uses for all its networks."""
+    """The new API stack has one model config. SAC uses it for all its networks, and DQN's heads are in it too."""
     for path in [path for path in entries.by_path if path[0] == "model_config"]:
         entry = entries.by_path.pop(path)
         if len(path) == 1 and not entry.value:
             continue
+        keys = tuple(str(key).replace("head_fcnet", "post_fcnet") for key in path[1:2]) + path[2:]
+        if issubclass(kind, DQNSettings):
+            entries.put("hiddens", Entry([], entry.origin, -1))
+            if path[1:] == ("head_fcnet_hiddens",):
+                entries.rename(entry, "hiddens", entry.value)
+                continue
+            if path[1:] == ("head_fcnet_activation",):
+                if entry.value != "relu":
+                    entries.findings.problem(entry.origin, "must be relu, as DQN's heads are.")
+                continue
         twice = issubclass(kind, SACSettings) and "fcnet" in str(path[-1])
         for section in ("q_model_config", "policy_model_config") if twice else ("model",):
-            entries.put((section, *path[1:]), entry)
+            entries.put((section, *keys), entry)
+
+
+def _greedy_evaluation(entries: Entries) -> None:
+    """Before `explore`, evaluation was made greedy by ending epsilon's schedule at once, at 0."""
+    for key in ("evaluation_config.exploration_fraction", "evaluation_config.exploration_final_eps"):
+        if (entry := entries.get(key)) and entry.value == 0:
+            entries.take(key)
+            entries.rename(entry, "evaluation_config.explore", False)
 
 
 def _yielding_aliases(entries: Entries) -> None:
@@ -116,7 +170,8 @@ def _buffer_type(entries: Entries, kind: type[Settings]) -> None:
 
 def _exploration_type(entries: Entries, kind: type[Settings]) -> None:
     """Three old switches together make the type."""
-    default = kind.model_fields["exploration_config"].default.type
+    given = entries.get(TYPE)
+    default = str(given.value).split(".")[-1] if given else kind.model_fields["exploration_config"].default.type
     per_worker, name = default.startswith("PerWorker"), default.removeprefix("PerWorker")
     used = []
     if issubclass(kind, DDPGSettings) and (noise := entries.take("exploration_noise_type", Literal["ou", "gaussian"])):

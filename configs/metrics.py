@@ -59,6 +59,7 @@ OLDER_NAMES = {
     "info/num_steps_sampled": STEPS,
     "info/num_env_steps_sampled": STEPS,
     "num_agent_steps_sampled": STEPS,
+    "num_agent_steps_sampled_lifetime": STEPS,
     "info/num_env_steps_trained": "learners/num_env_steps_trained_lifetime",
     "learners/__all_modules__/num_env_steps_trained_lifetime": "learners/num_env_steps_trained_lifetime",
     "num_episodes_lifetime": "env_runners/num_episodes_lifetime",

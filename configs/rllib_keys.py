@@ -39,8 +39,7 @@ ALIASES = {
     "_model_config": "model_config",
     "model_config_dict": "model_config",
     "model.custom_options": "model.custom_model_config",
-    "model.head_fcnet_hiddens": "model.post_fcnet_hiddens",
-    "model.head_fcnet_activation": "model.post_fcnet_activation",
+    "evaluation_config.exploration_enabled": "evaluation_config.explore",
     "optimization_config": "optimization",
     "optimization.actor_learning_rate": "actor_lr",
     "optimization.critic_learning_rate": "critic_lr",
@@ -75,8 +74,9 @@ ALIASES = {
 # By reason. They get a notice.
 WITHOUT_EFFECT: dict[str, str] = {
     "Headrace runs on JAX": """
-        framework framework_str use_pytorch eager eager_* *tf_session_args torch_* _torch_* _tf_* enable_tf1_*
+        framework framework_str use_pytorch eager *eager_* *tf_session_args torch_* _torch_* _tf_* enable_tf1_*
         simple_optimizer export_native_model_files""",
+    "a network always ends in a linear layer": "model.no_final_linear",
     "time limits always bootstrap": "soft_horizon no_done_at_end",
     "actions are always within their bounds": "clip_actions",
     "replay stores each frame once, uncompressed": "compress_observations",
@@ -86,7 +86,7 @@ WITHOUT_EFFECT: dict[str, str] = {
     "gym_env_vectorize_mode: ASYNC gives each env a process": "remote_worker_envs remote_env_batch_wait_ms",
     "the replay is in the checkpoint": "output output_*",
     "RLlib does not use it for these algorithms either": """
-        model.grayscale model.zero_mean model.vf_share_layers model.free_log_std model.no_final_linear
+        model.grayscale model.zero_mean model.vf_share_layers model.free_log_std
         model.log_std_clip_param model.state_shape replay_buffer_config.prioritized_replay num_epochs minibatch_size
         shuffle_batch_per_epoch num_sgd_iter categorical_distribution_temperature optimizer.debug optimizer_class""",
     "it tunes a feature that is off": """
@@ -100,6 +100,7 @@ WITHOUT_EFFECT: dict[str, str] = {
         log_level log_sys_usage log_gradients logger_* monitor record_env render_env disable_env_checking
         max_requests_in_flight_* timeout_s_* sample_timeout_s collect_metrics_timeout metrics_episode_collection_*
         enable_rl_module_and_learner enable_env_runner_and_connector_v2 enable_connectors _enable_* _disable_* _use_*
+        _AlgorithmConfig__*
         _validate_config _is_* is_atari _prior_* _dont_auto_* _per_module_overrides _deterministic_loss model._*
         model.always_check_shapes model.encoder_latent_dim placement_strategy memory* object_store_memory*
         synchronize_filters sync_filters_* *_worker_filter_stats sample_async sample_collector sampler_perf_*
@@ -143,7 +144,9 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
         "Put that code in a wrapper, under env_wrappers.",
         _OFF,
     ),
-    "model.*_initializer model.*_initializer_* model.*_use_layernorm model.custom_action_dist _rl_module_spec": (
+    "model.*_bias_initializer": ("Biases start at zero.", (None, "zeros", "zeros_")),
+    "model.num_framestacks": ("Use frame_stack.", ("auto",)),
+    "model.*_initializer model.*_initializer_* model.*_use_layernorm model.custom_action_dist *rl_module_spec": (
         "Use model.custom_model for a network of your own.",
         _OFF,
     ),

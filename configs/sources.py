@@ -2,12 +2,14 @@
 
 import os
 import runpy
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from headrace.configs import rllib_keys
-from headrace.configs.builders import AlgorithmConfig
+from headrace.configs.builders import AlgorithmConfig, plain_copy
 from headrace.configs.files import Document, KeyPath, read_document, shipped_configs
 from headrace.configs.findings import Origin
 from headrace.errors import HeadraceError, InputError, UserCodeError, suggestion
@@ -30,7 +32,7 @@ def open_source(source: ConfigSource) -> tuple[Document, Path | None]:
     if isinstance(source, AlgorithmConfig):
         return source.as_document("config"), None
     if isinstance(source, Mapping):
-        return Document(dict(source), "config", {}), None
+        return Document(plain_copy(dict(source)), "config", {}), None
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a config is a path, a shipped name, a dict or a builder, not {type(source).__name__}.")
     shipped = shipped_configs()
@@ -66,7 +68,8 @@ def _run_python(path: Path) -> Document:
     """As `rllib train` did: run the file, and take its `config` and, if it has one, its `stop`."""
     look_in(path.resolve().parent)
     try:
-        names = runpy.run_path(str(path), run_name="headrace_config")
+        with mock.patch.object(sys, "argv", [str(path)]):  # it may parse its arguments, and ours are not for it
+            names = runpy.run_path(str(path), run_name="headrace_config")
     except HeadraceError:
         raise
     except (Exception, SystemExit) as error:
@@ -76,7 +79,7 @@ def _run_python(path: Path) -> Document:
     if isinstance(config, AlgorithmConfig):
         document = config.as_document(str(path))
     elif isinstance(config, Mapping):
-        document = Document(dict(config), str(path), {})
+        document = Document(plain_copy(dict(config)), str(path), {})
     else:
         raise InputError(f"{path}: must set config to a dict, or to a builder imported from headrace.configs.")
     if names.get("stop") is not None:

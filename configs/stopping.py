@@ -1,5 +1,6 @@
 """An experiment's stop conditions, from the file and from `--stop`."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,7 +48,7 @@ def stop_conditions(
         *(each for each in flat(written, ()) if metrics.newest_name(each[0]) not in replaced),
         *given,
     ]:
-        if value is None:
+        if value is None or value == math.inf:
             stop.pop(result_key(name, where, None, findings) or "", None)
         elif key := result_key(name, where, settings, findings):
             try:

@@ -23,7 +23,7 @@ def resolve_settings(kind: type[Settings], layers: list[Layer], findings: Findin
     """The settings, or None if there are problems, and where each key came from."""
     entries = Entries(findings)
     for rank, layer in enumerate(layers):
-        entries.read(layer, rank, _new_name, partial(_set_aside, kind, findings))
+        entries.read(legacy.without_leftovers(layer, findings), rank, _new_name, partial(_set_aside, kind, findings))
     legacy.rewrite(entries, kind)
     values = entries.nested()
     if values.get("num_env_runners", kind.model_fields["num_env_runners"].default) == 0:
@@ -77,13 +77,17 @@ def _set_aside(kind: type[Settings], findings: Findings, path: KeyPath, value: A
     if any(key in _USERS_OWN for key in path[:-1]):
         return False
     name, known = _listed_as(path), path in keys_of(kind)
-    retired = origin.key in rllib_keys.ALIASES or name in legacy.KEYS or not known
-    if retired and type(value) is int and value == rllib_keys.UNSET and _is_rllibs(name, origin):
+    if value is None and origin.key in rllib_keys.ALIASES and name != "grad_clip":
+        return True
+    if type(value) is int and value == rllib_keys.UNSET and _is_retired(name, origin):
         findings.notice(origin, "is -1, which is how RLlib leaves a retired key unset.")
         return True
     if known:
         # An empty section, as YAML reads one whose lines are all commented out.
         return value is None and (path[-1] in _USERS_OWN or any(key[:-1] == path for key in keys_of(kind)))
+    if path[0] == "evaluation_config" and matches(name, "num_envs_per_* metrics_*"):
+        findings.notice(origin, "has no effect: an evaluator has one env, and reports all its episodes.")
+        return True
     if name == "multiagent" and not value:
         return True
     if matches(dotted(path), rllib_keys.UNUSED_BY.get(kind.run, "")):
@@ -101,9 +105,11 @@ def _set_aside(kind: type[Settings], findings: Findings, path: KeyPath, value: A
     return False
 
 
-def _is_rllibs(name: str, origin: Origin) -> bool:
-    listed = [*rllib_keys.UNSUPPORTED, *rllib_keys.WITHOUT_EFFECT.values(), *legacy.KEYS]
-    return origin.key in rllib_keys.ALIASES or any(matches(name, patterns) for patterns in listed)
+def _is_retired(name: str, origin: Origin) -> bool:
+    listed = [*rllib_keys.UNSUPPORTED, *rllib_keys.WITHOUT_EFFECT.values(), *legacy.KEYS, "horizon"]
+    return (origin.key in rllib_keys.ALIASES and not origin.key.startswith("num_")) or any(
+        matches(name, patterns) for patterns in listed
+    )
 
 
 def _is_default(value: Any) -> bool:

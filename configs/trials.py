@@ -13,7 +13,7 @@ from headrace.configs.sources import ConfigSource, experiments_in, open_source
 from headrace.errors import InputError
 
 MAX_TRIALS = 1000
-SEED_STRIDE = 1000  # between the samples of a setting, so that they stay apart under a grid of seeds
+SEED_STRIDE = 1_000_000  # between the samples of a setting, so that they stay apart under a grid of seeds
 MAX_NAME = 120
 
 

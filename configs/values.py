@@ -65,7 +65,7 @@ Epsilon = Annotated[
 FragmentLength = Annotated[PositiveCount | Literal["auto"], described("a whole number of at least 1, or auto")]
 Activation = Annotated[
     Literal["relu", "tanh", "elu", "swish", "silu", "linear"],
-    BeforeValidator(lambda name: "linear" if name is None else name),
+    BeforeValidator(lambda name: "linear" if name is None else name.lower() if isinstance(name, str) else name),
 ]
 NStepOrRange = Annotated[
     NStep | Annotated[tuple[NStep, NStep], AfterValidator(_ordered)],
@@ -86,7 +86,9 @@ Wrapper = Annotated[
 ]
 THRESHOLD: TypeAdapter[float] = TypeAdapter(Real)
 
-WITHOUT_MODULE = BeforeValidator(lambda name: name.rpartition(".")[2] if isinstance(name, str) else name)
+WITHOUT_MODULE = BeforeValidator(
+    lambda name: name.rpartition(".")[2].removesuffix("'>") if isinstance(name, str) else name
+)
 
 UNIFORM_BUFFERS = ("EpisodeReplayBuffer", "ReplayBuffer", "MultiAgentReplayBuffer", "MultiAgentEpisodeReplayBuffer")
 PRIORITIZED_BUFFERS = (

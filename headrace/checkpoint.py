@@ -17,7 +17,7 @@ from headrace.buffer.storage import load_shard
 from headrace.checked_files import CheckedFiles, Damaged
 from headrace.configs.algorithms import ALGORITHMS
 from headrace.configs.schema import Settings
-from headrace.errors import InputError, RunError
+from headrace.errors import HeadraceError, InputError, RunError
 from headrace.messages import Tally
 from headrace.moments import Moments
 from headrace.places import Location, is_remote, place, remove_tree, sync_folder, write_durably
@@ -87,9 +87,10 @@ def writing_checkpoint(final: Path, manifest: dict[str, Any]) -> Iterator[Checkp
             sync_folder(final.parent)
         draft.files.directory = final
     except BaseException as error:
-        with suppress(OSError):
+        with suppress(Exception):
             remove_tree(partial)
-        if isinstance(error, OSError):
+        # A store's client has errors of its own.
+        if isinstance(error, Exception if remote else OSError) and not isinstance(error, HeadraceError):
             raise RunError(f"{final} could not be written: {error}") from error
         raise
 

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Annotated, Any
 
 import typer
@@ -109,8 +109,14 @@ def main() -> None:
     try:
         app(prog_name="headrace")
     except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        with suppress(OSError):
+            print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        try:
+            sys.stderr.flush()
+        except OSError:  # Python's own last flush would fail too, and replace our exit status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _as_text(trial: dict[str, Any]) -> str:

@@ -32,6 +32,11 @@ def to_device(tree: Any, device: Any) -> Any:
             if not hasattr(leaf, "__dlpack__"):
                 return leaf
             leaf = np.from_dlpack(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
+        narrowed = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if narrowed != leaf.dtype and leaf.dtype.kind in "iu" and (leaf.astype(narrowed) != leaf).any():
+            raise ValueError(
+                f"an array of {leaf.dtype} holds values that JAX's {narrowed} cannot. Convert it to floats."
+            )
         if isinstance(leaf, np.ndarray) and leaf.flags.writeable:
             leaf = leaf.copy()
         return jax.device_put(leaf, device)

@@ -11,6 +11,8 @@ from shutil import copytree, ignore_patterns
 import pytest
 from making import cli, command, experiment, write_config
 
+import headrace
+
 CHECKOUT = Path(__file__).parent.parent
 
 
@@ -102,3 +104,22 @@ def test_the_wheel_holds_every_folder_under_one_name():
         assert files
         assert {f"headrace/{path.relative_to(CHECKOUT)}" for path in files} <= names
     assert all(name.startswith(("headrace/", "headrace-")) for name in names)
+
+
+def test_ctrl_c_saves_and_exits_130_even_if_it_kills_the_envs_simulator_and_the_reader_of_stderr():
+    Path("fragile.py").write_text(
+        "import os, signal\n"
+        "from ledger import Ledger\n"
+        "class Env(Ledger):\n"
+        "    def step(self, action):\n"
+        "        if self.steps == 300:\n"
+        "            os.kill(os.getpid(), signal.SIGINT)\n"
+        "            raise BrokenPipeError\n"
+        "        return super().step(action)\n"
+    )
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = command("train", write_config(experiment(env="fragile:Env")), "--output", "run")
+    assert subprocess.run(arguments, stderr=writer, timeout=200).returncode == 130
+    os.close(writer)
+    assert len(headrace.load_replay("run")) == 300

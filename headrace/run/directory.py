@@ -86,6 +86,8 @@ class RunDirectory:
     def __exit__(self, *_: object) -> None:
         with self._held, suppress(OSError):
             self.flush()
+            if self._unwritten:
+                log.warning(f"The last {len(self._unwritten)} rows of results could not be written.")
             if not any(
                 each.exists() for each in (self.path / logs.RESULTS, self.path / SET_ASIDE, *checkpoints_in(self.path))
             ):
@@ -139,7 +141,7 @@ class RunDirectory:
                     for name in logs.LOGS:
                         replace_contents(self.path / name, (self._logs / name).read_bytes())
                 self._failing = False
-            except OSError as error:
+            except Exception as error:  # a store's client has errors of its own
                 if not self._failing:
                     log.warning(
                         f"The logs in {self.path} cannot be written: {error}. Their rows are kept until they can."
@@ -147,10 +149,11 @@ class RunDirectory:
                 self._failing = True
 
     def _append(self, row: Row) -> None:
-        if not row.keys() <= set(self._columns):
-            # A new key needs a new header in progress.csv.
-            written = (self._logs / logs.RESULTS).read_bytes().splitlines() if self._columns else []
-            self._rewrite([*map(_parsed, written), row])
+        if not row.keys() <= set(self._columns) or not all((self._logs / name).exists() for name in logs.LOGS):
+            # A new key needs a new header in progress.csv, and a log that someone has deleted is made again.
+            results = self._logs / logs.RESULTS
+            written = results.read_bytes().splitlines() if results.exists() else []
+            self._rewrite([*filter(None, map(_parsed, written)), row])
             return
         with ExitStack() as undo:
             for name, line in logs.lines(row, self._columns).items():

@@ -10,7 +10,8 @@ from typing import Any
 from headrace.buffer.refit import fits_as_it_is
 from headrace.checkpoint import Checkpoint
 from headrace.configs import metrics
-from headrace.messages import Status
+from headrace.errors import EnvError
+from headrace.messages import Published, Status
 from headrace.run.directory import RunDirectory
 from headrace.run.interrupts import Interrupts
 from headrace.run.pipeline import PendingEvaluation, Pipeline
@@ -38,7 +39,7 @@ class Driver:
         self._pipeline, self._directory, self._interrupts = pipeline, directory, interrupts
         self._checkpoints = self._experiment.options.checkpoint_config
         linkable = start.files if start and fits_as_it_is(start.shards(), self._plan.replay.layouts) else None
-        self.saver = Saver(directory, self._checkpoints, linkable)
+        self.saver = Saver(directory, self._checkpoints, linkable, self._settings.stall_timeout_s)
 
         self.row: Row = start.manifest["result"] if start else {}  # the last that was logged
         self.checkpoint: Path | None = start.path if start and start.path.parent.absolute() == directory.path else None
@@ -80,28 +81,23 @@ class Driver:
         """A checkpoint of the last iteration. At rest it is complete on return; else training goes on meanwhile."""
         if not self.checkpoint:
             self._wait_until(lambda: self.saver.is_free(WAIT_S))
-            key, row = self._checkpoints.checkpoint_score_attribute, self.row
             snapshot = self._pipeline.snapshot(self._settings.store_buffer_in_checkpoints, at_rest)
-            stale = (
-                key in self._evaluated
-                and row["evaluation/num_updates_lifetime"] != snapshot.tally.counts["limiter"]["updates"]
-            )
-            # A score from evaluation must be that of these very weights.
-            own = (
-                self._pipeline.evaluate(row[metrics.STEPS], snapshot.policy)
-                if stale and not self._interrupts.received
-                else None
-            )
-
-            def score() -> float | None:
-                return evaluation_row(own.result())[key] if own and key else None if stale else row.get(key or "")
-
-            path = self.saver.start(self._manifest(), snapshot, score)
+            path = self.saver.start(self._manifest(), snapshot, self._score_of(snapshot.policy))
             if not at_rest:
                 return path
             self._wait_until(lambda: self.saver.is_free(WAIT_S, must_have_worked=True))
             self.checkpoint = path
         return self.checkpoint
+
+    def _score_of(self, policy: Published) -> Callable[[], float | None]:
+        """A score from evaluation must be of the checkpoint's very weights, so the saver may have to wait for it."""
+        key, row = self._checkpoints.checkpoint_score_attribute or "", self.row
+        if key not in self._evaluated or row["evaluation/num_updates_lifetime"] == policy.weights.version:
+            return lambda: row.get(key)
+        if self._interrupts.received:
+            return lambda: None
+        pending = self._pipeline.evaluate(row[metrics.STEPS], policy)
+        return lambda: evaluation_row(pending.result())[key]
 
     def _iterate(self, show: Callable[[Callable[[], Row]], None]) -> Status:
         """Train until the iteration has its steps, updates and seconds, or a limit or a signal cuts it short."""
@@ -111,7 +107,12 @@ class Driver:
         enough = enough if step_limit is None else min(enough, step_limit)
         status = self._before
         while True:
-            status = self._pipeline.advance(enough if status.env_steps < enough else step_limit)
+            try:
+                status = self._pipeline.advance(enough if status.env_steps < enough else step_limit)
+            except EnvError:
+                # The signal may have reached a simulator of the env's too, and that must not cost the checkpoint.
+                if not self._interrupts.received:
+                    raise
             seconds = time.monotonic() - self._iteration_began
             show(lambda status=status: self._row(status))  # type: ignore[misc]
             trained = (status.updates - self._before.updates) * settings.train_batch_size

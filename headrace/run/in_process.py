@@ -1,5 +1,6 @@
 """The roles taking turns in this process, with nothing left to the clock."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
@@ -11,9 +12,12 @@ from headrace.buffer.service import ReplayService
 from headrace.buffer.shard import Shard
 from headrace.checkpoint import LEARNER, Checkpoint
 from headrace.cluster import machine
+from headrace.errors import EnvError
 from headrace.messages import Published, Status
 from headrace.run.pipeline import Snapshot
 from headrace.run.plan import Plan
+
+log = logging.getLogger("headrace")
 
 
 @dataclass
@@ -51,14 +55,22 @@ class InProcessPipeline:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._envs.close()
+        try:
+            self._envs.close()
+        except EnvError as error:
+            log.warning(str(error))
 
     def advance(self, until_steps: int | None) -> Status:
         if until_steps is not None:
             self.replay.limiter.step_limit = until_steps
-        if grant := self.replay.grant(0, self.runner.weights_version):
-            self.replay.insert(self.runner.collect(grant))
+        grant = self.replay.grant(0, self.runner.weights_version)
         self.replay.limiter.step_limit = self.replay.plan.pace.step_limit
+        try:
+            if grant:
+                self.replay.insert(self.runner.collect(grant))
+        except EnvError:
+            self.replay.insert(self.runner.fragment())
+            raise
         return self.settle()
 
     def watch(self) -> None:

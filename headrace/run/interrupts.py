@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM: while training, the first asks for a checkpoint, and a second stops at once."""
+"""SIGINT, SIGTERM and SIGHUP: while training, the first asks for a checkpoint, and a second stops at once."""
 
 import signal
 import threading
@@ -17,12 +17,16 @@ class Interrupts:
         self._listen = listen
         self._signal: int | None = None
         self.training = False
+        self.insistent = False  # there has been a second request
         self._received_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+            self._previous = {
+                each: signal.signal(each, self._handle) for each in (signal.SIGINT, signal.SIGTERM, *hang_up)
+            }
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -35,7 +39,7 @@ class Interrupts:
 
     def leave(self) -> NoReturn:
         """End as the signal would have."""
-        raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+        raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + (self.received or 0))
 
     def _handle(self, number: int, _frame: Any) -> None:
         if self._signal is None:
@@ -45,4 +49,5 @@ class Interrupts:
             if not self.training:
                 self.leave()
         elif time.monotonic() - self._received_at > ECHO_S:
+            self.insistent = True
             self.leave()

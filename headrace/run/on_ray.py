@@ -32,8 +32,12 @@ log = logging.getLogger("headrace")
 
 
 class RayPipeline:
-    def __init__(self, plan: Plan, maker: EnvMaker, start: Checkpoint | None, gpus: float, joined: bool) -> None:
+    def __init__(
+        self, plan: Plan, maker: EnvMaker, start: Checkpoint | None, gpus: float, joined: bool, recovering: bool = False
+    ) -> None:
         self._plan, self._settings, self._start_from, self._gpus = plan, plan.settings, start, gpus
+        self._recovering = recovering
+        self._first_steps = start.manifest["tally"]["limiter"]["steps"] if start else 0
         self._pickled_maker = ray.cloudpickle.dumps(maker)
         self._surroundings = Surroundings.here(ship=joined or len(placement.alive_nodes()) > 1)
         # A Ray that was started for runs of this program alone needs no bookkeeping of its CPUs.
@@ -84,10 +88,14 @@ class RayPipeline:
         first = self.shards[0]
         while self._status_from(first.freeze.remote(POLL_S)).updates_in_flight:
             continue
-        arrays, tally = self.learner.snapshot.remote(), first.tally.remote()
-        shards = self._from_replay([shard.contents.remote() for shard in self.shards]) if with_replay else []
-        shards = [each._replace(chunks=_Fetched(dict(each.chunks), self._settings.stall_timeout_s)) for each in shards]
-        snapshot = Snapshot(self._from_learner(arrays), self.published(), self._from_replay(tally), shards)
+        arrays, tally = self.learner.snapshot.remote(), self._from_replay(first.tally.remote())
+        shards = []
+        if with_replay:
+            contents, steps = zip(*self._from_replay([shard.contents.remote() for shard in self.shards]), strict=True)
+            # Fragments that were under way still arrive, so the steps are counted where their rows are.
+            tally.counts["limiter"]["steps"] = self._first_steps + sum(steps)
+            shards = [each._replace(chunks=_Fetched(each.chunks, self._settings.stall_timeout_s)) for each in contents]
+        snapshot = Snapshot(self._from_learner(arrays), self.published(), tally, shards)
         if not at_rest:
             self._from_replay(first.advance.remote(None, 0))
         return snapshot
@@ -111,28 +119,27 @@ class RayPipeline:
         )
         placed = self.learner.whereabouts.remote()
         self.runners = Runners(plan, self._pickled_maker, lambda: self._acting_actor(RunnerActor))
-        wanted = self._needs.runners
-        if room:
-            # The learner goes first, so that runners cannot take its place.
-            wanted = self._wait_for_room(room, placed)
-        node = self._from_learner(placed).node if self._reserves else self._surroundings.node
-        self._start_shards(node)
-        self._actors.callback(self.runners.close)
         self._evaluators = Evaluators(plan, self._pickled_maker, lambda: self._acting_actor(EvaluatorActor))
         self._actors.callback(self._evaluators.close)
-        self.runners.supervise(Status())
-
+        self._actors.callback(self.runners.close)
+        wanted = self._wait_for_room(room, placed) if room else self._needs.runners
+        self._start_shards(self._from_learner(placed).node if self._reserves else self._surroundings.node)
+        if not room:
+            self.runners.supervise(Status())
         learner_at = self._from_learner(placed)
         started = self.learner.start.remote(plan, self._gpus > 0, saved.files.read_arrays(LEARNER) if saved else None)
+
         deadline = time.monotonic() + self._settings.env_runner_restore_timeout_s
-        while self.runners.count("pending") > self._needs.runners - wanted and not is_ready(started):
-            self._wait_for_runners(deadline)
+        while self.runners.count("empty", "pending") > self._needs.runners - wanted and not is_ready(started):
+            self._wait_for_runners(deadline, placed)
         if saved:
             self._restore_replay(saved)
         while self.runners.count("ready") < wanted or not is_ready(started):
             if is_ready(started):
                 self._from_learner(started)
-            self._wait_for_runners(deadline, started)
+                # A node may have gone since the count.
+                wanted = min(wanted, max(1, room.runners_that_fit(self._needs))) if room else wanted
+            self._wait_for_runners(deadline, placed)
         self.compile_time_s, self.device = self._from_learner(started)
         self._from_learner(self.learner.publish.remote(self.shards))
         for call in self._evaluators.started:
@@ -143,24 +150,30 @@ class RayPipeline:
 
     def _wait_for_room(self, room: placement.Room, learner_placed: Any) -> int:
         """How many runners the run starts with. Actors that wait for room are what makes a cluster grow."""
-        needs, timeout_s = self._needs, self._settings.resource_timeout_s
-        deadline, told = time.monotonic() + timeout_s, False
-        with ExitStack() as on_failure:
-            on_failure.callback(self.runners.close)
-            while (fitting := needs.runners_that_fit(now := room.now())) < needs.runners:
-                if time.monotonic() > deadline:
-                    if 2 * fitting < needs.runners:
-                        raise InputError(f"after {timeout_s:g} s (resource_timeout_s), {needs.shortage(now)}.")
-                    log.warning(f"Starting with {fitting} of {needs.runners} runners: {needs.shortage(now)}.")
-                    break
-                if not told:
-                    log.warning(f"Waiting up to {timeout_s:g} s: {needs.shortage(now)}.")
-                    told = True
-                if is_ready(learner_placed):
-                    self.runners.supervise(Status())
-                time.sleep(POLL_S)
-            on_failure.pop_all()
+        needs, settings = self._needs, self._settings
+        began, told = time.monotonic(), False
+        while (fitting := room.runners_that_fit(needs)) < needs.runners:
+            waited_s = time.monotonic() - began
+            # A run that is under way takes what it can get, and waits for it as long as for any stall.
+            if waited_s > settings.resource_timeout_s and fitting >= (1 if self._recovering else needs.runners / 2):
+                log.warning(f"Starting with {fitting} of {needs.runners} runners: {needs.shortage(room.now())}.")
+                break
+            key = "stall_timeout_s" if self._recovering else "resource_timeout_s"
+            if waited_s > getattr(settings, key):
+                raise InputError(f"after {getattr(settings, key):g} s ({key}), {needs.shortage(room.now())}.")
+            if not told:
+                log.warning(f"Waiting up to {getattr(settings, key):g} s: {needs.shortage(room.now())}.")
+                told = True
+            self._start_runners_after(learner_placed)
+            time.sleep(POLL_S)
         return fitting
+
+    def _start_runners_after(self, learner_placed: Any) -> None:
+        """The learner and the evaluators go first, so that runners cannot take their places."""
+        if self.runners.count("empty") < self._needs.runners or all(
+            map(is_ready, [learner_placed, *self._evaluators.placed])
+        ):
+            self.runners.supervise(Status())
 
     def _start_shards(self, node: str) -> None:
         replay = self._plan.replay
@@ -187,13 +200,13 @@ class RayPipeline:
             rows += len(index.rows)
         self._from_replay(self.shards[0].restore.remote(start.tally(), rows > 0))
 
-    def _wait_for_runners(self, deadline: float, *others: Any) -> None:
+    def _wait_for_runners(self, deadline: float, learner_placed: Any) -> None:
         if time.monotonic() > deadline:
             late = [slot.name for slot in self.runners.slots if slot.phase != "ready"] or ["the learner"]
             raise RunError(f"{', '.join(late)} did not start within env_runner_restore_timeout_s.")
-        calls = self.runners.calls() or others
-        ray.wait(list(calls), timeout=START_POLL_S) if calls else time.sleep(START_POLL_S)
-        self.runners.supervise(Status())
+        calls = self.runners.calls()
+        ray.wait(calls, timeout=START_POLL_S) if calls else time.sleep(START_POLL_S)
+        self._start_runners_after(learner_placed)
 
     def _tell_whereabouts(self, learner: placement.Whereabouts) -> None:
         shards = self._from_replay([shard.whereabouts.remote() for shard in self.shards])

@@ -5,7 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from rich.console import Console
@@ -48,7 +48,8 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            self._live.stop()
+            with suppress(OSError):
+                self._live.stop()
 
     def offer(self, make_row: Callable[[], Row]) -> None:
         if time.monotonic() - self._noted_at >= LIVE_EVERY_S:
@@ -67,7 +68,8 @@ class Progress:
             )
         self._history.append(row)
         if self._live:
-            self._live.update(Text(self._line(last)[: self._console.width - 1]), refresh=True)
+            with suppress(OSError):
+                self._live.update(Text(self._line(last)[: self._console.width - 1]), refresh=True)
         elif last or now - self._printed_at >= PLAIN_EVERY_S:
             self._printed_at = now
             log.info(self._line(last))
@@ -99,7 +101,8 @@ class Progress:
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because the live display puts a stream of its own there.
-        print((self.name or "") + record.getMessage(), file=sys.stderr, flush=True)
+        with suppress(OSError):  # a full disk or a closed pipe must not end the run
+            print((self.name or "") + record.getMessage(), file=sys.stderr, flush=True)
 
 
 @contextmanager

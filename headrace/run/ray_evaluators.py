@@ -11,7 +11,7 @@ from headrace.actors.evaluator import Evaluation
 from headrace.errors import EnvError, RoleLost
 from headrace.messages import Published
 from headrace.run.plan import Plan
-from headrace.run.ray_calls import CLOSE_S, answer
+from headrace.run.ray_calls import CLOSE_S, answer, is_ready
 
 log = logging.getLogger("headrace")
 
@@ -36,7 +36,7 @@ class Evaluators:
         return Playing(self, [*self.started, *calls], policy.weights.version)
 
     def close(self, wait_s: float = CLOSE_S) -> None:
-        if self.actors:
+        if self.actors and all(map(is_ready, self.placed)):
             ray.wait([actor.close.remote() for actor in self.actors], num_returns=len(self.actors), timeout=wait_s)
         for actor in self.actors:
             ray.kill(actor)
@@ -44,6 +44,7 @@ class Evaluators:
     def _start(self) -> None:
         self.broken = False
         self.actors = [self._new_actor() for _ in range(self.settings.evaluators)]
+        self.placed = [actor.whereabouts.remote() for actor in self.actors]
         self.started = [actor.start.remote(self._plan, self._pickled_maker, i) for i, actor in enumerate(self.actors)]
 
 

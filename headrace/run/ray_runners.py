@@ -75,8 +75,9 @@ class Runners:
                 slot.phase, slot.call = "running", slot.actor.run.remote(self._shards)
 
     def abandon(self, index: int) -> None:
-        log.warning(f"Stopping without the last steps of {self.slots[index].name}, which is still busy.")
-        self._vacate(self.slots[index])
+        if self.slots[index].actor:  # it may just have been found dead
+            log.warning(f"Stopping without the last steps of {self.slots[index].name}, which is still busy.")
+            self._vacate(self.slots[index])
         self.slots[index].due_at = math.inf
 
     def close(self) -> None:

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import tempfile
 import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from headrace.checkpoint import MANIFEST, open_checkpoint
 from headrace.cluster.joining import cluster_address
 from headrace.configs import metrics
 from headrace.configs.sources import ConfigSource
@@ -19,7 +21,7 @@ from headrace.run.directory import check_usable, default_output, holds_a_run
 from headrace.run.interrupts import Interrupts
 from headrace.run.launch import checked
 from headrace.run.progress import messages_on_stderr
-from headrace.run.results import evaluation_row, with_older_names
+from headrace.run.results import Row, evaluation_row, with_older_names
 from headrace.run.training import Training
 
 if TYPE_CHECKING:
@@ -51,12 +53,13 @@ class Algorithm:
             self._prepared = checked(experiment, on_this_machine=not self._address)
         self._restore: Location | None = None
         self._training: Training | None = None
+        self._last_row: Row = {}  # of a run that has stopped or is yet to be restored
         self._policy: Policy | None = None
         self._policy_iteration = -1
 
     @property
     def iteration(self) -> int:
-        return self._opened().row.get(metrics.ITERATION, 0)
+        return (self._training.row if self._training else self._last_row).get(metrics.ITERATION, 0)
 
     @property
     def logdir(self) -> str:
@@ -64,10 +67,16 @@ class Algorithm:
 
     def train(self) -> dict[str, Any]:
         """One iteration. The result has today's keys and RLlib's older ones."""
+        training = self._opened()
+        before = training.row
         with messages_on_stderr():
-            return with_older_names(
-                self._opened().with_driver(lambda driver: driver.step(lambda _: None, then_rest=True))
-            )
+            row = training.with_driver(lambda driver: driver.step(lambda _: None, then_rest=True))
+        grown = {"time_this_iter_s": metrics.TIME, "episodes_this_iter": "env_runners/num_episodes_lifetime"}
+        return (
+            with_older_names(row)
+            | {name: row[key] - before.get(key, 0) for name, key in grown.items()}
+            | {"done": False}
+        )
 
     def evaluate(self) -> dict[str, Any]:
         """Play `evaluation_duration` episodes, or steps, in this process."""
@@ -80,13 +89,15 @@ class Algorithm:
         result = with_older_names(evaluation_row(played))["evaluation"]
         return {**result, "evaluation": result}
 
-    def compute_single_action(self, observation: Any, explore: bool | None = None) -> Any:
+    def compute_single_action(self, observation: Any, explore: bool | None = None, policy_id: Any = None) -> Any:
         """The greedy action. With a frame stack, use `get_policy()` and reset it at each episode's start."""
         if explore:
             raise InputError("compute_single_action is greedy. Leave explore unset or False.")
         return self.get_policy().act(observation)
 
-    def get_policy(self) -> "Policy":
+    compute_action = compute_single_action
+
+    def get_policy(self, policy_id: Any = None) -> "Policy":
         """The policy as it is now, as `headrace.load_policy` would give it."""
         from headrace.learner.inference import Inference
         from headrace.policy import Policy
@@ -115,9 +126,9 @@ class Algorithm:
     def restore(self, checkpoint_path: Any) -> None:
         """Go on from a checkpoint. If this run has trained already, it ends, and a new run directory begins."""
         source = getattr(getattr(checkpoint_path, "checkpoint", checkpoint_path), "path", checkpoint_path)
-        start = resume.verified(self._prepared, source).path
+        start = resume.verified(self._prepared, source)
         self.stop()
-        self._restore, self._policy_iteration = start, -1
+        self._restore, self._last_row, self._policy_iteration = start.path, start.manifest["result"], -1
 
     restore_from_path = restore
 
@@ -128,7 +139,7 @@ class Algorithm:
                 if save and self._training.has_stepped:
                     self._restore = self.save()
             finally:
-                self._training = None
+                self._last_row, self._training = self._training.row, None
                 self._close()
 
     def _opened(self) -> Training:
@@ -153,7 +164,6 @@ class Algorithm:
 
 def _copy(checkpoint: Path, target: Path) -> Path:
     """Over an earlier checkpoint there, as scripts that save in a loop expect, but over nothing else."""
-    from headrace.checkpoint import MANIFEST
 
     def link_or_copy(source: str, destination: str) -> None:
         try:
@@ -161,14 +171,25 @@ def _copy(checkpoint: Path, target: Path) -> Path:
         except OSError:
             shutil.copyfile(source, destination)
 
-    if target.exists() and any(target.iterdir()) and not (target / MANIFEST).exists():
+    target = Path(os.path.abspath(target))
+    if not _is_replaceable(target) or target == Path.cwd():
         target = target / checkpoint.name
-    draft, old = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "old"))
-    for each in (draft, old):
-        shutil.rmtree(each, ignore_errors=True)
-    shutil.copytree(checkpoint, draft, copy_function=link_or_copy)
-    if target.exists():
-        target.rename(old)
-    draft.rename(target)
-    shutil.rmtree(old, ignore_errors=True)
+    if target == checkpoint:
+        return target
+    if not _is_replaceable(target):
+        raise InputError(f"{target}: holds files that are no checkpoint's. Save to another directory.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as scratch:
+        draft = shutil.copytree(checkpoint, Path(scratch, "new"), copy_function=link_or_copy)
+        if target.exists():
+            target.rename(Path(scratch, "old"))
+        draft.rename(target)
     return target
+
+
+def _is_replaceable(folder: Path) -> bool:
+    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
+    try:
+        return not folder.is_file() and (not files or files <= {MANIFEST, *open_checkpoint(folder).files.listing})
+    except InputError:
+        return False

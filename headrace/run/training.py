@@ -14,7 +14,7 @@ from headrace.cluster.joining import joined_ray
 from headrace.cluster.local import local_ray, ray_is_running
 from headrace.configs import metrics
 from headrace.configs.schema import Settings
-from headrace.errors import HeadraceError, RoleLost, RunError
+from headrace.errors import HeadraceError, InputError, RoleLost, RunError
 from headrace.places import Location
 from headrace.run import resume
 from headrace.run.directory import RunDirectory
@@ -105,13 +105,17 @@ class Training:
                 log.warning(str(error))
                 self._driver = None
                 self._one_pipeline.close()
-                self.start = resume.starting_point(self._prepared, self.directory.path, self._restore)
-                origin = f"Restoring {self.start.path}" if self.start else "No checkpoint yet, so starting afresh"
-                log.warning(f"{origin} (failure {self._failures}; max_failures is {allowed}).")
+            except InputError as error:
+                raise RunError(str(error)) if self._failures else error from None
             except OSError as error:
                 raise RunError(f"{self.directory.path} could not be written: {error}") from error
 
     def _open(self) -> Driver:
+        if self._failures:
+            self.start = resume.starting_point(self._prepared, self.directory.path, self._restore)
+            origin = f"Restoring {self.start.path}" if self.start else "No checkpoint yet, so starting afresh"
+            allowed = self._prepared.experiment.options.max_failures
+            log.warning(f"{origin} (failure {self._failures}; max_failures is {allowed}).")
         prepared = self._prepared.continuing(self.start)
         self.directory.begin(prepared.experiment.config_json(), self.start.manifest["result"] if self.start else None)
         if not self._failures:
@@ -126,7 +130,8 @@ class Training:
         def finish_saving() -> None:
             # A checkpoint that is under way is from before whatever ends this pipeline, and needs its chunks.
             with suppress(HeadraceError):
-                driver.saver.is_free(prepared.plan.settings.stall_timeout_s)
+                while not self._interrupts.insistent and not driver.saver.is_free(wait_s=0.1):
+                    continue
 
         self._one_pipeline.callback(finish_saving)
         return driver
@@ -143,12 +148,13 @@ class Training:
             if self._address:
                 self._whole_run.enter_context(joined_ray(self._address))
             else:
-                gpus = math.ceil(learner_gpus(settings))
-                self._whole_run.enter_context(local_ray(roles, prepared.store_bytes, gpus, for_runs=True))
+                whole_gpus = math.ceil(learner_gpus(settings))
+                self._whole_run.enter_context(local_ray(roles, prepared.store_bytes, whole_gpus, for_runs=True))
             self._has_ray = True
         from headrace.run.on_ray import RayPipeline
 
-        pipeline = RayPipeline(prepared.plan, prepared.maker, start, learner_gpus(settings), bool(self._address))
+        gpus, joined = learner_gpus(settings), bool(self._address)
+        pipeline = RayPipeline(prepared.plan, prepared.maker, start, gpus, joined, recovering=self._failures > 0)
         return self._one_pipeline.enter_context(pipeline)
 
 

@@ -167,3 +167,17 @@ def test_the_atari_preprocessing_follows_its_keys(env, config, shape, stack):
     pytest.importorskip("ale_py")
     plan = prepared(env=env, **config).plan
     assert (plan.specs.leaves[0].shape, plan.settings.frame_stack) == (shape, stack)
+
+
+class ForMake(Constant):
+    def __init__(self, length=2, render_mode=None):
+        super().__init__({"length": length})
+
+    def reset(self):
+        return super().reset()
+
+
+@pytest.mark.parametrize(("config", "length"), [({}, 2), ({"length": 3}, 3)])
+def test_a_class_written_for_gymnasium_gets_keywords_and_may_lack_a_seed_under_a_wrapper(config, length):
+    for env in (ForMake, lambda length=2: gym.wrappers.TimeLimit(ForMake(length), 9)):
+        assert collect(prepared(env=env, env_config=config), [length])[0][0].episodes == [(length, length)]

@@ -27,7 +27,14 @@ def test_another_node_gets_the_users_modules_and_data_but_no_secrets_environment
 
     from headrace.cluster.shipping import Surroundings
 
-    files = ["code/far_env.py", "data/level.txt", ".env", "key.pem", "venv/pyvenv.cfg", "runs/a/params.json"]
+    files = [
+        "code/far_env.py",
+        "data/level.txt",
+        ".env",
+        "key.pem",
+        "venv/pyvenv.cfg",
+        "runs/a/events.out.tfevents.0.headrace",
+    ]
     for name in files:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("LEVEL = open('data/level.txt').read()" if name.endswith(".py") else "7")

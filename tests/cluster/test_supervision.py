@@ -27,3 +27,11 @@ def test_progress_resets_the_stall_clock_and_a_stall_names_the_learner():
         watch.check(Status(updates=updates), now)
     with pytest.raises(RunError, match="wait for the learner, which has not finished 4 updates"):
         watch.check(Status(updates=1, updates_in_flight=4), 29)
+
+
+def test_an_actor_must_fit_within_one_node():
+    from headrace.cluster.placement import Needs
+
+    needs = Needs(learner={"CPU": 1}, runner={"CPU": 3}, runners=4, evaluators=0)
+    assert needs.runners_that_fit_on([{"CPU": 2}] * 10) == 0
+    assert needs.runners_that_fit_on([{"CPU": 4}, {"CPU": 5}, {"CPU": 5}]) == 3

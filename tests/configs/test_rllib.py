@@ -34,7 +34,9 @@ def settings(run, config, **overrides):
         ("DQN", "lr: 1, lr_schedule: null, gpu: true", "lr: 1, num_gpus: 1"),
         ("DQN", "gpu: true, num_gpus: 0", "num_gpus: 0"),
         ("DQN", "train_batch_size_per_learner: 10, num_learners: 2, num_gpus_per_learner: 1", "train_batch_size: 20, num_gpus: 2"),
-        ("DQN", "model_config: {fcnet_hiddens: [3], head_fcnet_hiddens: [2]}", "model: {fcnet_hiddens: [3], post_fcnet_hiddens: [2]}"),
+        ("DQN", "model_config: {fcnet_hiddens: [3], head_fcnet_hiddens: [2]}", "model: {fcnet_hiddens: [3]}, hiddens: [2]"),
+        ("DQN", "model_config: {fcnet_bias_initializer: zeros_, fcnet_activation: ReLU}", "model: {fcnet_activation: relu}, hiddens: []"),
+        ("SAC", "evaluation_config: {exploration_fraction: 0, exploration_final_eps: 0}", "evaluation_config: {explore: false}"),
         ("DQN", "buffer_size: -1, prioritized_replay: -1, monitor: -1, model: null, multiagent: {policies: {}, policy_mapping_fn: null}", ""),
         ("DQN", "callbacks: \"<class 'ray.rllib.agents.callbacks.DefaultCallbacks'>\", input: sampler, model: {use_lstm: false, max_seq_len: 20}", ""),
         ("APEX", "prioritized_replay: false", ""),
@@ -117,7 +119,7 @@ def test_trials_are_the_product_of_the_grids_and_the_samples_with_distinct_seeds
 
 def test_a_grid_of_seeds_is_one_setting_and_set_collapses_or_makes_a_grid():
     text = "x: {env: A, run: DQN, num_samples: 2, config: {seed: {grid_search: [0, 1]}}}"
-    assert sorted(trial.settings.seed for trial in trials(text)) == [0, 1, 1000, 1001]
+    assert sorted(trial.settings.seed for trial in trials(text)) == [0, 1, 1_000_000, 1_000_001]
     assert {trial.setting for trial in trials(text)} == {"x"}
     assert len(trials(text, sets=["seed=5"])) == 2
     assert len(trials(text, sets=["gamma={grid_search: [0.1, 0.2, 0.3]}"])) == 12
@@ -195,3 +197,32 @@ def test_public_files_load_or_are_refused_as_their_list_expects():
         else:
             with pytest.raises(InputError, match=expected.removeprefix("refuse ")):
                 load_experiments(CORPUS / name, overrides)
+
+
+def test_a_builders_defaults_may_be_changed_in_place_and_it_survives_a_round_trip_through_a_dict():
+    builder = (
+        SACConfig()
+        .environment("A")
+        .evaluation(evaluation_interval=1, evaluation_config=SACConfig.overrides(explore=False))
+    )
+    builder.q_model_config["fcnet_hiddens"].append(3)
+    builder.optimization["actor_learning_rate"] = 0.5
+    values = builder.to_dict()
+    values["model"]["dim"] = 42
+    for source in (values, SACConfig.from_dict(values)):
+        got = load_experiments(source)[0].settings
+        assert (got.q_model_config.fcnet_hiddens, got.actor_lr, got.model.dim, got.evaluation_config.explore) == (
+            [256, 256, 3],
+            0.5,
+            42,
+            False,
+        )
+
+
+def test_in_a_params_json_with_every_key_the_one_that_rllib_read_wins():
+    filler = ", ".join(f"tf_session_args_{n}_tf_session_args: 1" for n in range(70))
+    leftovers = "train_batch_size: 32, model: {fcnet_hiddens: [256]}, hiddens: [256], horizon: -1, min_train_timesteps_per_reporting: null"
+    read = "_train_batch_size_per_learner: 64, _model_config: {fcnet_hiddens: [5], head_fcnet_hiddens: [6]}"
+    assert settings("DQN", f"{filler}, {leftovers}, {read}") == settings(
+        "DQN", "train_batch_size: 64, model: {fcnet_hiddens: [5]}, hiddens: [6]"
+    )

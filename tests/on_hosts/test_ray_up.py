@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -145,12 +146,15 @@ def test_a_users_env_trains_on_both_workers_while_one_is_killed_and_the_other_cu
 
 
 def test_a_job_is_submitted_through_the_dashboards_tunnel(hosts):
-    hosts.start(f"exec ray dashboard {CLUSTER}", hosts.state / "tunnel.log")  # it ends with the client
+    tunnel = psutil.Process(hosts.start(f"exec ray dashboard {CLUSTER}", hosts.state / "tunnel.log").pid)
     until(lambda: hosts.start("exec 3<>/dev/tcp/127.0.0.1/8265", hosts.state / "probe.log").wait() == 0, "the tunnel")
     job = "headrace train guess.yaml --output /home/ray/project/job --set num_env_runners=3 --stop timesteps_total=3000"
     said = hosts.run(
         f"RAY_AUTH_MODE=token RAY_ADDRESS=http://127.0.0.1:8265 ray job submit --working-dir {PROJECT} -- {job}"
     )
+    for process in tunnel.children(recursive=True):
+        with suppress(psutil.Error):
+            process.terminate()
     assert W1 in said
     assert rows(hosts, "job")[-1]["num_env_steps_sampled_lifetime"] == 3000
 
@@ -162,4 +166,6 @@ def test_the_cluster_outlives_its_runs_keeps_its_token_and_leaves_no_process_aft
     assert "Active:" in hosts.run(on_head("ray status"))
     assert "token" in hosts.run(on_head("RAY_AUTH_MODE=token RAY_AUTH_TOKEN=another timeout 60 ray status"), 1).lower()
     hosts.run(f"ray down -y {CLUSTER}")
-    until(lambda: not hosts.processes("head") + hosts.processes("w1"), "every process to end")
+    with suppress(AssertionError):
+        until(lambda: not hosts.processes("head") + hosts.processes("w1"), "every process to end", timeout_s=120)
+    assert {host: hosts.processes(host) for host in ("head", "w1")} == {"head": [], "w1": []}

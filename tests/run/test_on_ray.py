@@ -85,7 +85,7 @@ def test_published_weights_change_what_every_runner_does_also_a_restarted_one(sh
             steps_then = steps_then or (steps if version > began + 40 else None)
             if draw := ray.get(replay.draw.remote(), timeout=60):
                 publish(action, version := version + draw.updates)
-        contents, table = ray.get(replay.contents.remote(), timeout=60), Table(plan.replay.layout, streams=1)
+        contents, table = ray.get(replay.contents.remote(), timeout=60)[0], Table(plan.replay.layout, streams=1)
         for number, chunk in contents.chunks.items():
             table.restore_chunk(number, ray.get(chunk) if isinstance(chunk, ray.ObjectRef) else chunk)
         table.restore_index(contents.row_index)
@@ -223,3 +223,13 @@ def test_rows_outlive_every_runner_that_wrote_them(shared_ray):
         table.restore_index(shard.row_index)
     assert table.size == 3000
     assert_exact(all_rows(table))
+
+
+def test_a_run_starts_with_the_runners_that_fit_beside_its_evaluator(capfd):
+    config = on_ray(num_cpus_per_env_runner=2, resource_timeout_s=0.5, evaluation_interval=1, evaluation_duration=1)
+    metrics = headrace.train(config, output="run").metrics
+    assert (
+        metrics["fault_tolerance"]["num_healthy_workers"],
+        metrics["evaluation"]["env_runners"]["num_episodes"],
+    ) == (1, 1)
+    assert "Starting with 1 of 2 runners" in capfd.readouterr().err

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,7 @@ def test_five_saves_and_loads_change_nothing_and_the_next_update_is_the_uninterr
     listings = []
     with RunDirectory(Path("run"), resume=False) as directory:
         for iteration in range(5):
-            saver = Saver(directory, CheckpointSettings(), None)
+            saver = Saver(directory, CheckpointSettings(), None, patience_s=60)
             path = saver.start(
                 {"iteration": iteration, "specs": ready.plan.specs.to_json()},
                 pipeline.snapshot(True, True),
@@ -315,3 +316,26 @@ def test_evaluate_says_how_to_name_an_env_that_only_the_script_had():
     with pytest.raises(headrace.InputError, match="--env module:Name"):
         evaluate("run", 1, 0)
     assert evaluate("run", 1, 0, env="ledger:Constant")["episode_returns"] == [5]
+
+
+def test_a_manifest_that_cannot_be_read_just_now_costs_no_checkpoint_and_a_deleted_log_comes_back(run, monkeypatch):
+    def unreachable(path):
+        (run / "progress.csv").unlink()
+        raise TimeoutError
+
+    monkeypatch.setattr("headrace.run.saver.open_checkpoint", unreachable)
+    made = config(1200, keep=1, every=4)
+    made["checkpoint_config"]["checkpoint_score_attribute"] = "replay/size"
+    monkeypatch.setattr(
+        "headrace.run.saver.Saver.is_free", lambda self, *_, **__: self._thread is None or not self._thread.join()
+    )
+    headrace.train(made, output=run, resume=True)
+    assert (len(checkpoints_in(run)), len(results(run))) == (5, 6)
+
+
+def test_a_save_that_hangs_is_reported(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr("headrace.run.saver.save_shard", lambda *_: released.wait(30) and 1 / 0)
+    with pytest.raises(headrace.RunError, match=r"waits for a checkpoint in .* no file has been written"):
+        headrace.train(config(10, stall_timeout_s=0.5), output="run")
+    released.set()

@@ -1,6 +1,7 @@
 """Scripts that build an algorithm and advance it themselves."""
 
 import time
+from pathlib import Path
 
 import pytest
 from ledger import Constant
@@ -46,3 +47,16 @@ def test_through_ray_nothing_trains_between_two_calls():
         assert algo.train()["timesteps_total"] > steps
     finally:
         algo.stop()
+
+
+def test_saving_replaces_an_earlier_checkpoint_and_nothing_else():
+    algo = builder().environment("ledger:Ledger").build()
+    algo.train()
+    algo.save("kept")
+    algo.train()
+    assert newest(algo.save("kept")).manifest["iteration"] == newest("kept").manifest["iteration"] == 2
+    Path("kept/notes.txt").write_text("mine")
+    assert Path(algo.save("kept")).parent.name == "kept"
+    assert Path("kept/notes.txt").read_text() == "mine"
+    algo.stop()
+    assert (algo.iteration, len(list(Path("runs").iterdir()))) == (2, 1)
