@@ -12,7 +12,7 @@ demo: install
 	$(BIN)/headrace train cartpole-dqn
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 # Needs root, cc, sshd, rsync, nft and ip. The hosts see only their venv, so the project is copied into it.
 test-cluster: $(VENV)/.installed-dev

@@ -25,6 +25,14 @@ def pytest_configure(config):
         os.environ.pop(name, None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs everything that starts Ray, so there is one shared instance and the other core is left free."""
+    for item in items:
+        if "shared_ray" in item.fixturenames or item.path.name == "test_local.py":
+            item.add_marker(pytest.mark.xdist_group("ray"))
+
+
 @pytest.fixture(scope="session")
 def shared_ray():
     from headrace.cluster.local import local_ray
