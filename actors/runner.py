@@ -72,17 +72,20 @@ class EnvRunner:
         exploration, frames, specs = self._exploration, self._recorder.frames.arrays, self._specs
         exploration.plan(grant.env_steps, grant.vector_steps)
         mask = None if specs.mask is None else frames[specs.mask][:, -1]
-        deadline = time.monotonic() + time_limit_s
+        began = now = time.perf_counter()
+        inference_s = 0.0
         for t in range(grant.vector_steps):
             chosen = self._inference.act(frames) if exploration.needs_policy(t) else None
             actions = specs.action.to_env(exploration.actions(t, chosen, mask))
+            inference_s += time.perf_counter() - now
             try:
                 self.envs.step(self._recorder, actions)
             except Exception as error:
                 raise EnvError.of(error, f"stepping {self._name}") from error
-            if time.monotonic() > deadline:
+            if (now := time.perf_counter()) > began + time_limit_s:
                 break
-        return self.fragment()
+        fragment = self.fragment()  # its first priorities are inference too
+        return fragment._replace(env_s=now - began - inference_s, inference_s=inference_s + time.perf_counter() - now)
 
     def fragment(self) -> Fragment:
         """What has been recorded and not yet handed over. After an env has raised, that is the steps before."""

@@ -2,6 +2,8 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -39,7 +41,10 @@ class ReplayService:
         return Grant(vector_steps, self.limiter.steps, newer, self._normaliser())
 
     def insert(self, fragment: Fragment) -> None:
-        rows = self.shard.store(fragment) if fragment.rows_elsewhere is None else fragment.rows_elsewhere
+        with self._at_work():
+            rows = self.shard.store(fragment) if fragment.rows_elsewhere is None else fragment.rows_elsewhere
+        self._totals.seconds["env"] += fragment.env_s
+        self._totals.seconds["inference"] += fragment.inference_s
         self._has_rows |= rows > 0
         lag = self.limiter.trained - fragment.weights_version
         self.limiter.collected(fragment.runner, fragment.steps, lag, can_sample=self._has_rows)
@@ -66,16 +71,19 @@ class ReplayService:
             return None
         steps = self.limiter.steps
         beta = float(value_at(steps, self.plan.beta))
-        block = self.shard.table.sample(updates * self.plan.batch_size, beta) if self.plan.shards == 1 else None
+        with self._at_work():
+            block = self.shard.table.sample(updates * self.plan.batch_size, beta) if self.plan.shards == 1 else None
         return Draw(block, updates, steps, self._normaliser(), beta)
 
     def report(self, report: Report) -> None:
         if report.ids is not None and report.priorities is not None:
-            self.shard.table.update_priorities(report.ids, report.priorities)
+            with self._at_work():
+                self.shard.table.update_priorities(report.ids, report.priorities)
         self._weights = report.weights
         self.limiter.finished(report.weights.version, report.busy_s)
         self._totals.metrics = report.metrics
-        self._totals.busy_s += report.busy_s
+        self._totals.seconds["update"] += report.busy_s
+        self._totals.seconds["transfer"] += report.transfer_s
         self._totals.waited_s += report.waited_s
         self._totals.compilations = report.compilations
 
@@ -87,6 +95,7 @@ class ReplayService:
         limiter, now = self.limiter, time.monotonic()
         return replace(
             self._totals,
+            seconds=self._totals.seconds.copy(),
             env_steps=limiter.steps,
             recent_episodes=list(self._episodes),
             updates=limiter.trained,
@@ -108,6 +117,12 @@ class ReplayService:
         self._episodes.extend((episode_return, length) for episode_return, length in tally.counts["recent_episodes"])
         self._moments, self._has_rows = tally.moments, has_rows
         self.limiter.restore(tally.counts["limiter"], has_rows)
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._totals.seconds["replay"] += time.perf_counter() - began
 
     def _normaliser(self) -> np.ndarray | None:
         return self._moments.normaliser() if self._moments else None

@@ -23,6 +23,7 @@ from headrace.configs.values import Positive, PositiveCount
 from headrace.errors import suggestion
 
 Location = Annotated[str, BeforeValidator(lambda path: str(path) if isinstance(path, Path) else path)]
+_BESIDE_CONFIG = set(EXPERIMENT_KEYS + RLLIB_EXPERIMENT_KEYS) - {"env", "run", "stop", "config"}
 _OTHER_ALGORITHMS = ("CQL", "MADDPG", "QMIX", "R2D2", "RNNSAC")
 _ON_POLICY = ("A2C", "A3C", "APPO", "DDPPO", "IMPALA", "PG", "PPO")
 
@@ -115,7 +116,7 @@ def resolve(name: str, written: Written, directory: Path | None, findings: Findi
             hint = inside or suggestion(key, EXPERIMENT_KEYS + RLLIB_EXPERIMENT_KEYS)
             hint = hint or f" Those are {', '.join(EXPERIMENT_KEYS)}."
             findings.problem(written.origin((key,)), f"is not a key of an experiment.{hint}")
-    layers += [Layer(dict(values), lambda _: "--set") for values in written.sets]
+    layers += [Layer(dict(values), lambda _: "--set") for values in written.sets if not values.keys() & _BESIDE_CONFIG]
 
     env, env_origin = _env(written, layers, findings)
     if isinstance(env, str) and (successor := successor_of(env)):
@@ -171,10 +172,11 @@ def _options(written: Written, settings: Settings | None, origins: Origins, find
             return value is None
         return True
 
-    own = set(EXPERIMENT_KEYS + RLLIB_EXPERIMENT_KEYS) - {"env", "run", "stop", "config"}
     entries = Entries(findings)
-    layer = Layer({key: value for key, value in written.spec.items() if key in own}, written.where)
-    entries.read(layer, 0, new_name, set_aside)
+    layer = Layer({key: value for key, value in written.spec.items() if key in _BESIDE_CONFIG}, written.where)
+    options = [Layer(values, lambda _: "--set") for values in written.sets if values.keys() & _BESIDE_CONFIG]
+    for rank, each in enumerate([layer, *options]):
+        entries.read(each, rank, new_name, set_aside)
     score = path_of("checkpoint_config.checkpoint_score_attribute")
     if entry := entries.take(dotted(score), str):
         if entry.value.startswith("min-"):

@@ -4,6 +4,7 @@ runner --Fragment--> replay --Block--> learner --Report--> replay --Grant--> run
                        '--Status--> driver
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ class Fragment(NamedTuple):
     priorities: np.ndarray | None = None  # per row that these records complete
     moments: Moments | None = None
     rows_elsewhere: int | None = None  # set, in place of the records, once another shard has stored them
+    env_s: float = 0.0
+    inference_s: float = 0.0
 
 
 class Block(NamedTuple):
@@ -92,6 +95,7 @@ class Report(NamedTuple):
     busy_s: float
     waited_s: float
     compilations: int
+    transfer_s: float = 0.0  # from the block's arrival until it was on the device
 
 
 class Grant(NamedTuple):
@@ -120,7 +124,9 @@ class Status:
     steps_since_warm_up: int = 0
     updates_since_warm_up: int = 0
     metrics: dict[str, float | None] = field(default_factory=dict)
-    busy_s: float = 0.0
+    seconds: defaultdict[str, float] = field(
+        default_factory=lambda: defaultdict(float)
+    )  # at work, by part of the system
     waited_s: float = 0.0
     compilations: int = 0
     replay: dict[str, int] = field(default_factory=dict)

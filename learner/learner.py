@@ -33,6 +33,7 @@ class Ticket:
     updates: int
     env_steps: int
     normaliser: np.ndarray | None
+    transfer_s: float
 
 
 class Staged(NamedTuple):
@@ -68,7 +69,7 @@ class Learner:
         return self.train(self._empty)
 
     def train(self, draw: Draw) -> Report:
-        return self._finish(self._start(to_device(self._stage(draw), self.placement.blocks)))
+        return self._finish(self._start(self._stage(draw)))
 
     def serve(self, draws: Iterable[Draw], send: Callable[[Report], None]) -> None:
         """Train until the draws end. Each block is started before the one before it is reported."""
@@ -99,12 +100,15 @@ class Learner:
 
     def _stage(self, draw: Draw) -> Staged:
         assert draw.block is not None
+        began = time.perf_counter()
         block = padded(for_device(draw.block, self._specs), math.prod(self._block_shape))
         block = jax.tree.map(lambda rows: rows.reshape(*self._block_shape, *rows.shape[1:]), block)
         for array in jax.tree.leaves(block):
             # No one else writes to a drawn block, and saying so lets the device share its memory.
             array.flags.writeable = False
-        return Staged(block, Ticket(draw.block.id, draw.updates, draw.env_steps, draw.normaliser))
+        block = jax.block_until_ready(to_device(block, self.placement.blocks))
+        transfer_s = time.perf_counter() - began
+        return Staged(block, Ticket(draw.block.id, draw.updates, draw.env_steps, draw.normaliser, transfer_s))
 
     def _start(self, staged: Staged) -> Running:
         ticket, now = staged.ticket, time.perf_counter()
@@ -132,4 +136,4 @@ class Learner:
             )
         ids, priorities = (ticket.ids, outcome.priorities[: len(ticket.ids)]) if self._prioritized else (None, None)
         weights = Weights(self.updates, outcome.weights)
-        return Report(weights, ids, priorities, metrics, busy_s, waited_s, self._fused.compilations)
+        return Report(weights, ids, priorities, metrics, busy_s, waited_s, self._fused.compilations, ticket.transfer_s)

@@ -12,6 +12,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.configs import metrics
 from headrace.errors import EnvError
 from headrace.messages import Published, Status
+from headrace.run.bottleneck import time_shares, verdict
 from headrace.run.directory import RunDirectory
 from headrace.run.interrupts import Interrupts
 from headrace.run.pipeline import PendingEvaluation, Pipeline
@@ -47,6 +48,7 @@ class Driver:
         self._restores, self._earlier_restarts = restores, self.row.get(RESTARTS, 0)
         self._before = pipeline.settle(hurry=False)
         self._iteration_began = time.monotonic()
+        self._learning_since: tuple[Status, float] | None = None  # with the run's time then
         self._pending: PendingEvaluation | None = None
         self._evaluated = evaluation_row(None) if self._settings.evaluators else {}
         self._evaluated = {key: self.row.get(key) for key in self._evaluated}
@@ -72,6 +74,8 @@ class Driver:
         self._directory.write(row)
         self.row, self.checkpoint = row, None
         self._before, self._iteration_began = status, time.monotonic()
+        if not self._learning_since or not self._learning_since[0].updates:
+            self._learning_since = None if self.finished else (status, row[metrics.TIME])
         if self.finished or _is_due(iteration, self._checkpoints.checkpoint_frequency):
             self.save(at_rest=self.finished or then_rest)
         self.saver.is_free(wait_s=0)
@@ -88,6 +92,14 @@ class Driver:
             self._wait_until(lambda: self.saver.is_free(WAIT_S, must_have_worked=True))
             self.checkpoint = path
         return self.checkpoint
+
+    def bottleneck(self) -> str | None:
+        """Over the iterations after the one in which learning began, if there were any."""
+        if not self._learning_since:
+            return None
+        status, time_s = self._learning_since
+        shares = time_shares(status, self._before, self.row[metrics.TIME] - time_s, self._settings.runners)
+        return verdict(shares, self._settings)
 
     def _score_of(self, policy: Published) -> Callable[[], float | None]:
         """A score from evaluation must be of the checkpoint's very weights, so the saver may have to wait for it."""

@@ -77,6 +77,8 @@ def run_trial(prepared: Prepared, path: Path, resume: bool, address: str | None,
             while not training.finished:
                 training.with_driver(lambda driver: driver.step(progress.offer))
             progress.show(training.row, last=True)
+        if bottleneck := training.bottleneck():
+            log.info(bottleneck)
         result, key = training.result(), reached(training.row, stop)
         log.info(f"{f'Reached {key} >= {stop[key]}' if key else 'Interrupted'}. Checkpoint: {result.checkpoint}")
     return result

@@ -39,7 +39,7 @@ def result_row(before: Status, after: Status, seconds: float, batch_size: int) -
         "learners/num_updates_per_s": _share(after.updates - before.updates, seconds),
         "learners/num_env_steps_trained_lifetime": after.updates * batch_size,
         "learners/num_compilations": after.compilations,
-        "learners/wait_fraction": _share(waited, waited + after.busy_s - before.busy_s),
+        "learners/wait_fraction": _share(waited, waited + after.seconds["update"] - before.seconds["update"]),
         **{f"learners/{name}": value for name, value in after.metrics.items()},
         **{f"replay/{name}": value for name, value in after.replay.items()},
         "replay/ratio": _share(trained, after.steps_since_warm_up) if trained else None,

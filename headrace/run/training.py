@@ -84,6 +84,9 @@ class Training:
             self._driver and self._driver.row and self._driver.row is not (self.start and self.start.manifest["result"])
         )
 
+    def bottleneck(self) -> str | None:
+        return self._driver.bottleneck() if self._driver else None
+
     def result(self) -> Result:
         checkpoint = self._driver.checkpoint if self._driver else self.start and self.start.path.absolute()
         assert checkpoint

@@ -59,7 +59,7 @@ def runner(run, env, *sets):
     """What a runner sends, at a moment when every schedule is under way."""
     prepared_run = ready(run, env, sets)
     (fragment,), _ = collect(prepared_run, [20], env_steps=5000)
-    return fragment.records.tobytes(), str(fragment[5:]), prepared_run.plan.replay.layout.frame_stack
+    return fragment.records.tobytes(), str(fragment[5:8]), prepared_run.plan.replay.layout.frame_stack
 
 
 @cache

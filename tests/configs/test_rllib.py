@@ -226,3 +226,13 @@ def test_in_a_params_json_with_every_key_the_one_that_rllib_read_wins():
     assert settings("DQN", f"{filler}, {leftovers}, {read}") == settings(
         "DQN", "train_batch_size: 64, model: {fcnet_hiddens: [5]}, hiddens: [6]"
     )
+
+
+def test_set_also_reaches_the_keys_beside_config():
+    sets = ["max_failures=3", "checkpoint_config.checkpoint_frequency=5", "num_samples=2"]
+    options = trials("x: {env: A, run: DQN, checkpoint_freq: 1, keep_checkpoints_num: 4}", sets=sets)[1].options
+    assert (
+        options.max_failures,
+        options.checkpoint_config.checkpoint_frequency,
+        options.checkpoint_config.num_to_keep,
+    ) == (3, 5, 4)

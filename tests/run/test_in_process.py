@@ -14,6 +14,8 @@ from tensorboardX.proto.event_pb2 import Event
 import headrace
 from headrace.configs.algorithms import ALGORITHMS
 from headrace.configs.metrics import METRICS
+from headrace.messages import Status
+from headrace.run.bottleneck import time_shares, verdict
 
 
 @pytest.fixture(scope="module")
@@ -195,3 +197,23 @@ def test_ape_x_reports_the_least_exploring_third_of_its_runners():
     firsts = [plan_for("APEX", num_env_runners=count).replay.first_reporting_runner for count in (0, 1, 3, 4, 32)]
     assert firsts == [0, 0, 2, 2, 21]
     assert plan_for("DQN", num_env_runners=4).replay.first_reporting_runner == 0
+
+
+def test_a_run_names_its_bottleneck(capfd):
+    headrace.train(experiment(steps=600, env_config={"sleep": 0.003}, training_intensity=0.5), output="run")
+    assert "The bottleneck is env: raise num_env_runners" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("seconds", "part"),
+    [
+        ({"env": 5, "inference": 12, "update": 7}, "inference"),  # two runners, so 85% of their time
+        ({"env": 9, "update": 9.5, "replay": 3}, "update"),
+        ({"env": 6, "update": 4, "replay": 3}, "transfer"),
+    ],
+)
+def test_the_bottleneck_is_the_busiest_role_or_else_the_messages(seconds, part):
+    after = Status()
+    after.seconds.update(seconds)
+    settings = plan_for(num_env_runners=2).settings
+    assert f"bottleneck is {part}:" in verdict(time_shares(Status(), after, 10, runners=2), settings)
