@@ -42,6 +42,7 @@ ctypes.CDLL(None).prctl(1, signal.SIGKILL, 0, 0, 0)
 os.execvp(sys.argv[1], sys.argv[1:])
 """
 
+_family: set[psutil.Process] = set()  # what our own Ray has started, directly or not
 _for_runs = ExitStack()
 _runs: list[None] = []  # one for each that uses it
 
@@ -73,6 +74,15 @@ def local_ray(cpus: int, store_bytes: int, gpus: int = 0, for_runs: bool = False
                 _for_runs.close()
 
 
+def note_descendants() -> None:
+    """Call before ending an actor: once it is gone, what its env started can no longer be traced to us."""
+    for process in list(_family):
+        try:
+            _family.update(process.children(recursive=True))
+        except psutil.Error:
+            _family.discard(process)
+
+
 def is_started_for_runs() -> bool:
     return bool(_runs)
 
@@ -90,12 +100,11 @@ def keeping_sigterm() -> Iterator[None]:
 
 @contextmanager
 def _started(cpus: int, store_bytes: int, gpus: int) -> Iterator[None]:
-    started: list[psutil.Process] = []
     with mock.patch.dict(os.environ, LOCAL_ENVIRONMENT):
         import ray
 
     try:
-        with _guarded(started):
+        with _guarded():
             ray.init(
                 address="local",
                 num_cpus=cpus,
@@ -107,16 +116,14 @@ def _started(cpus: int, store_bytes: int, gpus: int) -> Iterator[None]:
             )
         yield
     finally:
-        family = list(started)
-        for process in started:
-            with suppress(psutil.Error):
-                family += process.children(recursive=True)
+        note_descendants()
         ray.shutdown()
-        _end(family)
+        _end(list(_family))
+        _family.clear()
 
 
 @contextmanager
-def _guarded(started: list[psutil.Process]) -> Iterator[None]:
+def _guarded() -> Iterator[None]:
     from ray._private import node, ray_constants, services
 
     def spawn(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
@@ -126,7 +133,7 @@ def _guarded(started: list[psutil.Process]) -> Iterator[None]:
             options |= {"preexec_fn": None, "process_group": 0}
             command = [sys.executable, "-I", "-S", "-c", _LAUNCHER, *command]
         process = subprocess.Popen(command, **options)
-        started.append(psutil.Process(process.pid))
+        _family.add(psutil.Process(process.pid))
         return process
 
     with ExitStack() as stack:

@@ -56,7 +56,8 @@ def normalised(obs: Sequence[Any], normaliser: Any, specs: Specs) -> tuple[Any, 
     leaves, start = list(obs), 0
     for index in specs.filtered:
         shape = specs.leaves[index].shape
-        mean, factor = normaliser[:, start : (start := start + math.prod(shape))].reshape(2, *shape)
+        own = slice(start, start := start + math.prod(shape))
+        mean, factor = normaliser[:1, own].reshape(shape), normaliser[1:, own].reshape(shape)
         leaves[index] = jnp.clip((leaves[index] - mean) * factor, -MAX_DEVIATIONS, MAX_DEVIATIONS)
     return tuple(leaves)
 

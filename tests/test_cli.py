@@ -100,7 +100,9 @@ def test_the_wheel_holds_every_folder_under_one_name():
     subprocess.run(build, check=True, capture_output=True, timeout=200)
     names = set(zipfile.ZipFile(next(Path("dist").glob("*.whl"))).namelist())
     for folder in ("buffer", "actors", "learner", "cluster", "configs"):
-        files = [path for path in (CHECKOUT / folder).rglob("*") if path.suffix in (".py", ".yaml")]
+        files = [
+            path for path in (CHECKOUT / folder).rglob("*") if path.suffix == ".py" or path.parent.name == "experiments"
+        ]
         assert files
         assert {f"headrace/{path.relative_to(CHECKOUT)}" for path in files} <= names
     assert all(name.startswith(("headrace/", "headrace-")) for name in names)

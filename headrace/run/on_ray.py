@@ -57,6 +57,7 @@ class RayPipeline:
         return self
 
     def __exit__(self, *_: object) -> None:
+        local.note_descendants()
         if self.shards:
             self.shards[0].close.remote()
         self._actors.close()

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from headrace.cluster import local
 from headrace.cluster.supervision import GaveUp, RestartRecord
 from headrace.errors import EnvError, RoleLost, RunError
 from headrace.messages import Status
@@ -126,6 +127,7 @@ class Runners:
 
     def _vacate(self, slot: Slot) -> bool:
         """Returns whether the runner had made a step."""
+        local.note_descendants()
         ray.kill(slot.actor)
         slot.actor = slot.call = slot.where = None
         slot.phase = "empty"

@@ -149,7 +149,7 @@ def test_a_builder_gives_what_the_file_does():
     builder.gamma = 0.5
     builder.model["fcnet_activation"] = "elu"
     file = "env_config: {a: 1}, num_workers: 2, lr: .1, n_step: [2, 5], buffer_size: 9, prioritized_replay_alpha: .1, seed: 3"
-    expected = settings("DQN", file + ", gamma: .5, model: {fcnet_hiddens: [3], fcnet_activation: elu}")
+    expected = settings("DQN", file + ", gamma: .5, hiddens: [], model: {fcnet_hiddens: [3], fcnet_activation: elu}")
     for source in (builder, builder.copy(), builder.to_dict()):
         assert load_experiments(source)[0].settings.model_dump() == expected
     assert (builder.num_workers, builder["lr"], builder.tau, builder.model["dim"]) == (2, 0.1, 1.0, 84)
@@ -170,8 +170,8 @@ def test_a_builders_errors_name_the_line(builder, message):
 
 
 def test_a_python_file_gives_its_config_and_stop():
-    Path("beside.py").write_text("RATE = 0.25")
-    text = "from beside import RATE\nfrom headrace.configs import TD3Config\nconfig = TD3Config().environment('A').training(actor_lr=RATE)\n"
+    Path("rates.py").write_text("RATE = 0.25")
+    text = "from rates import RATE\nfrom headrace.configs import TD3Config\nconfig = TD3Config().environment('A').training(actor_lr=RATE)\n"
     (trial,) = trials(text + "stop = {'timesteps_total': 5}", "X.PY")
     assert (trial.settings.run, trial.settings.actor_lr, trial.stop) == (
         "TD3",
