@@ -33,12 +33,21 @@ _SYSTEM_CONFIG = {
     "free_objects_batch_size": 1,
     "automatic_object_spilling_enabled": False,
 }
-# What Ray does between fork and exec: leave Ctrl-C to the driver, and die with it.
+# What Ray does between fork and exec: leave Ctrl-C to the driver, and die with it. The raylet also gets a
+# watcher that then ends its group, where Ray's agents would wait for minutes to report the loss.
 _LAUNCHER = """
 import ctypes, os, signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-ctypes.CDLL(None).prctl(1, signal.SIGKILL, 0, 0, 0)
+prctl, leader = ctypes.CDLL(None).prctl, os.getpid()
+prctl(1, signal.SIGKILL, 0, 0, 0)
+if sys.argv[1].endswith("raylet") and os.fork() == 0:
+    os.closerange(0, 1024)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    prctl(1, signal.SIGTERM, 0, 0, 0)
+    while os.getppid() == leader:
+        signal.sigwait({signal.SIGTERM})
+    os.killpg(leader, signal.SIGKILL)
 os.execvp(sys.argv[1], sys.argv[1:])
 """
 
