@@ -126,8 +126,11 @@ def actor_options(resources: Resources, strategy: Any = None) -> dict[str, Any]:
     return options if strategy is None or in_placement_group() else options | {"scheduling_strategy": strategy}
 
 
-def beside(node: str) -> NodeAffinitySchedulingStrategy:
-    """On that node if it can take the actor, else on another."""
+def only_on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def preferably_on(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 

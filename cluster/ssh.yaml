@@ -36,4 +36,5 @@ head_start_ray_commands:
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  # `ray down` stops only the head. With --block, all of a worker's processes end once it has lost the head.
+  - setsid --fork ray start --block --address=$RAY_HEAD_IP:6379 < /dev/null > ~/ray-worker.log 2>&1; sleep 5

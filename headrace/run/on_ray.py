@@ -114,7 +114,7 @@ class RayPipeline:
         plan, saved = self._plan, self._start_from
         room = placement.Room() if self._reserves and not placement.in_placement_group() else None
         resources = self._needs.learner if self._reserves else {"GPU": self._gpus}
-        options = placement.actor_options(resources, placement.beside(self._surroundings.node))
+        options = placement.actor_options(resources, placement.preferably_on(self._surroundings.node))
         self.learner = self._own(
             ray.remote(LearnerActor).options(max_concurrency=2, **options).remote(self._surroundings)
         )
@@ -185,7 +185,9 @@ class RayPipeline:
                 "capacity, or start that node with a larger --object-store-memory."
             )
         # A thread for each runner, for a replaced one's last call, and for the learner's two and the driver's.
-        options = placement.actor_options({}, placement.beside(node)) | {"max_concurrency": 2 * replay.pace.runners + 4}
+        options = placement.actor_options({}, placement.only_on(node)) | {
+            "max_concurrency": 2 * replay.pace.runners + 4
+        }
         self.shards.append(self._own(ray.remote(FirstShard).options(**options).remote(replay)))
         for index in range(1, replay.shards):
             self.shards.append(self._own(ray.remote(OtherShard).options(**options).remote(replay, index)))
