@@ -167,5 +167,5 @@ def test_the_cluster_outlives_its_runs_keeps_its_token_and_leaves_no_process_aft
     assert "token" in hosts.run(on_head("RAY_AUTH_MODE=token RAY_AUTH_TOKEN=another timeout 60 ray status"), 1).lower()
     hosts.run(f"ray down -y {CLUSTER}")
     with suppress(AssertionError):
-        until(lambda: not hosts.processes("head") + hosts.processes("w1"), "every process to end", timeout_s=120)
+        until(lambda: not hosts.processes("head") + hosts.processes("w1"), "every process to end")
     assert {host: hosts.processes(host) for host in ("head", "w1")} == {"head": [], "w1": []}
