@@ -3,6 +3,7 @@
 import numpy as np
 from numba import njit
 
+from headrace.buffer.addresses import prefetch
 from headrace.buffer.layout import TREE_FANOUT as FANOUT
 
 
@@ -14,6 +15,7 @@ class SumTree:
         while widths[0] > 1 or len(widths) == 1:
             widths.insert(0, -(-widths[0] // FANOUT))
         padded = [-(-width // FANOUT) * FANOUT for width in widths]
+        self._widths = np.array(widths)
         self._offsets = np.cumsum([0, *padded[:-1]])
         self._sums = _line_aligned_zeros(sum(padded))
         self._minima = np.full(self._offsets[-1], np.inf)
@@ -34,7 +36,7 @@ class SumTree:
 
     def set(self, indices: np.ndarray, values: np.ndarray) -> None:
         """Of duplicate indices, the last wins."""
-        _set(self._sums, self._minima, self._offsets, indices, values)
+        _set(self._sums, self._minima, self._offsets, self._widths, indices, values)
 
     def find(self, masses: np.ndarray) -> np.ndarray:
         """For each mass, the leaf at which the running sum passes it. Never an empty leaf."""
@@ -47,13 +49,25 @@ def _line_aligned_zeros(length: int) -> np.ndarray:
 
 
 @njit(cache=True, nogil=True)
-def _set(sums: np.ndarray, minima: np.ndarray, offsets: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
+def _set(
+    sums: np.ndarray,
+    minima: np.ndarray,
+    offsets: np.ndarray,
+    widths: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+) -> None:
     deepest = len(offsets) - 1
     for i in range(len(indices)):
         sums[offsets[deepest] + indices[i]] = values[i]
+        prefetch(np.int64(minima.ctypes.data) + 8 * (offsets[deepest - 1] + indices[i] // FANOUT))
     nodes = indices.copy()
     count = len(nodes)
     for level in range(deepest, 0, -1):
+        if count > widths[level - 1]:
+            # More nodes than this level has parents, so it is cheaper to sum them all once.
+            count = widths[level - 1]
+            nodes[:count] = np.arange(count) * FANOUT
         parents = 0
         for i in range(count):
             parent = nodes[i] // FANOUT
@@ -63,12 +77,11 @@ def _set(sums: np.ndarray, minima: np.ndarray, offsets: np.ndarray, indices: np.
             parents += 1
             first = offsets[level] + parent * FANOUT
             total, least = 0.0, np.inf
-            for child in range(first, first + FANOUT):
-                total += sums[child]
-                if level < deepest:
-                    least = min(least, minima[child])
-                elif sums[child] > 0:
-                    least = min(least, sums[child])
+            for child in range(FANOUT):
+                value = sums[np.uint64(first + child)]  # unsigned, which spares the test for a negative index
+                total += value
+                low = minima[np.uint64(first + child)] if level < deepest else value if value > 0 else np.inf
+                least = low if low < least else least
             sums[offsets[level - 1] + parent] = total
             minima[offsets[level - 1] + parent] = least
         count = parents
@@ -83,11 +96,13 @@ def _find(sums: np.ndarray, offsets: np.ndarray, masses: np.ndarray) -> np.ndarr
             first = offsets[level] + nodes[i] * FANOUT
             mass, running, before, chosen = masses[i], 0.0, 0.0, 0
             for child in range(FANOUT):
-                value = sums[first + child]
+                value = sums[np.uint64(first + child)]
                 reached = (running <= mass) & (value > 0)
                 chosen = child if reached else chosen
                 before = running if reached else before
                 running += value
             masses[i] = mass - before
             nodes[i] = nodes[i] * FANOUT + chosen
+            if level + 1 < len(offsets):
+                prefetch(np.int64(sums.ctypes.data) + 8 * (offsets[level + 1] + nodes[i] * FANOUT))
     return nodes
