@@ -21,7 +21,7 @@ def run(capacity: int, steps: int, *more: str) -> list[tuple[dict, int]]:
 
 def main() -> None:
     # The slope while it fills leaves out what the processes take with an empty replay.
-    filling = run(FILLED, FILLED + 1000, "store_buffer_in_checkpoints=false")
+    filling = run(FILLED, FILLED + 1000, "store_buffer_in_checkpoints=false", "checkpoint_freq=0")
     sizes, memories = zip(
         *((row["replay"]["size"], memory) for row, memory in filling if 15_000 < row[STEPS] < FILLED), strict=True
     )

@@ -1,6 +1,7 @@
 """Runs the `headrace` command as a user would, for the benchmarks beside this file."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -39,11 +40,15 @@ def train(config: str | Path, output: Path, *options: str) -> tuple[list[Any], f
 
 
 def memory_of(process: psutil.Process) -> int:
-    """The operating system's count for a process and all under it. Shared pages count once (PSS)."""
+    """The operating system's count for a process and all under it. Shared pages count once (PSS).
+
+    Pages of files are left out: a library's share changes whenever another program loads it.
+    """
     total = 0
     for member in (process, *process.children(recursive=True)):
-        with suppress(psutil.Error):
-            total += member.memory_full_info().pss
+        with suppress(OSError):
+            rollup = Path(f"/proc/{member.pid}/smaps_rollup").read_text()
+            total += 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup)))
     return total
 
 

@@ -1,5 +1,6 @@
 """What this machine has to offer, found without starting Ray or JAX in this process."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -43,6 +44,12 @@ def available_memory() -> int:
 def available_shared_memory() -> int | None:
     """None where the object store does not live in /dev/shm."""
     return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a thread has freed, so a process that handles large arrays now and then would only grow."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def keep_to_cpus(threads: int) -> None:

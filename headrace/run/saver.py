@@ -13,6 +13,7 @@ import numpy as np
 from headrace.buffer.storage import save_shard
 from headrace.checked_files import CheckedFiles, Listing
 from headrace.checkpoint import FILTER, checkpoints_in, open_checkpoint, remove_checkpoint, writing_checkpoint
+from headrace.cluster import machine
 from headrace.configs.sections import CheckpointSettings
 from headrace.errors import RoleLost, RunError
 from headrace.run.directory import RunDirectory
@@ -90,6 +91,8 @@ class Saver:
                 for index, contents in enumerate(snapshot.shards)
             ]
             snapshot.shards.clear()
+            snapshot.arrays.clear()
+            machine.return_free_memory()
             draft.manifest["score"] = score()
             # The logs first, so that no checkpoint is newer than they are.
             self._directory.flush()
