@@ -8,7 +8,7 @@ from running import STEPS, memory_by_row
 
 # Random play, which needs no policy, and few updates: the replay fills in a minute, with every role at work.
 QUICK = "num_env_runners=1 epsilon=1 training_intensity=0.25 learning_starts=500 timesteps_per_iteration=500"
-FILLED, WRAPPED, WRAPS = 60_000, 5000, 20
+FILLED, WRAPPED, WRAPS = 80_000, 5000, 20
 
 
 def run(capacity: int, steps: int, *more: str) -> list[tuple[dict, int]]:
@@ -23,7 +23,7 @@ def main() -> None:
     # The slope while it fills leaves out what the processes take with an empty replay.
     filling = run(FILLED, FILLED + 1000, "store_buffer_in_checkpoints=false", "checkpoint_freq=0")
     sizes, memories = zip(
-        *((row["replay"]["size"], memory) for row, memory in filling if 15_000 < row[STEPS] < FILLED), strict=True
+        *((row["replay"]["size"], memory) for row, memory in filling if 20_000 < row[STEPS] < FILLED), strict=True
     )
     full = filling[-1][0]["replay"]
     print(f"Bytes a transition: {full['bytes'] / full['size']:,.0f} by our count", end=", ")

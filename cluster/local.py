@@ -31,6 +31,8 @@ _SYSTEM_CONFIG = {
     "max_direct_call_object_size": 1 << 20,
     # Ray would let a hundred dead objects, or a second's worth, pile up before freeing them.
     "free_objects_batch_size": 1,
+    # No dashboard reads the history of calls, which would grow by tens of megabytes.
+    "task_events_report_interval_ms": 0,
     "automatic_object_spilling_enabled": False,
 }
 # What Ray does between fork and exec: leave Ctrl-C to the driver, and die with it. The raylet also gets a

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,11 @@ class Saver:
     ) -> None:
         """`earlier` is a checkpoint whose sealed chunks are still the replay's."""
         self._directory, self._settings, self._earlier, self._patience_s = directory, settings, earlier, patience_s
-        self._thread: threading.Thread | None = None
+        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue(2)  # a save, and the end
+        self._done: threading.Event | None = None  # of the save that is under way
+        # One thread for all saves: each new one would get a malloc arena of its own, and keep a network's worth of it.
+        threading.Thread(target=_work, args=(self._jobs,), name="checkpoint", daemon=True).start()
+        weakref.finalize(self, self._jobs.put_nowait, None)
         self._error: BaseException | None = None
         self._scores: dict[str, float | None] = {}  # by checkpoint
         self._written: Listing = {}  # of the save that is under way
@@ -37,30 +43,30 @@ class Saver:
     def start(self, manifest: dict[str, Any], snapshot: Snapshot, score: Callable[[], float | None]) -> Path:
         path = self._directory.path / f"checkpoint_{manifest['iteration']:06d}"
 
+        done = threading.Event()
+
         def save() -> None:
             try:
                 self._write(path, manifest, snapshot, score)
+                try:
+                    self._prune()
+                except Exception as error:  # one that cannot be read just now may be the best
+                    log.warning(f"Older checkpoints are all kept for now: {error}")
             except BaseException as error:
                 self._error = error
-                return
-            try:
-                self._prune()
-            except Exception as error:  # one that cannot be read just now may be the best
-                log.warning(f"Older checkpoints are all kept for now: {error}")
+            done.set()
 
         self._written, self._progress = {}, (0, time.monotonic())
-        self._thread = threading.Thread(target=save, name="checkpoint", daemon=True)
-        self._thread.start()
+        self._done = done
+        self._jobs.put_nowait(save)
         return path
 
     def is_free(self, wait_s: float, must_have_worked: bool = False) -> bool:
         """Whether no save is under way. One that has failed is told of here, and stops the run only if it must."""
-        if self._thread:
-            self._thread.join(wait_s)
-            if self._thread.is_alive():
-                self._check_progress()
-                return False
-        error, self._error, self._thread = self._error, None, None
+        if self._done and not self._done.wait(wait_s):
+            self._check_progress()
+            return False
+        error, self._error, self._done = self._error, None, None
         if error and (must_have_worked or isinstance(error, RoleLost) or type(error) is not RunError):
             raise error
         if error:
@@ -71,7 +77,7 @@ class Saver:
         if len(self._written) != self._progress[0]:
             self._progress = len(self._written), time.monotonic()
         elif time.monotonic() - self._progress[1] > self._patience_s:
-            self._thread = None
+            self._done = None
             raise RunError(
                 f"the driver waits for a checkpoint in {self._directory.path}, of which no file has been written for "
                 f"{self._patience_s:g} s (stall_timeout_s)."
@@ -113,3 +119,9 @@ class Saver:
             self._scores[path.name] = open_checkpoint(path).manifest["score"]
         score = self._scores[path.name]
         return -math.inf if score is None else score if self._settings.checkpoint_score_order == "max" else -score
+
+
+def _work(jobs: "queue.Queue[Callable[[], None] | None]") -> None:
+    while job := jobs.get():
+        job()
+        del job  # it holds the snapshot, and the saver, whose end is this thread's

@@ -327,7 +327,7 @@ def test_a_manifest_that_cannot_be_read_just_now_costs_no_checkpoint_and_a_delet
     made = config(1200, keep=1, every=4)
     made["checkpoint_config"]["checkpoint_score_attribute"] = "replay/size"
     monkeypatch.setattr(
-        "headrace.run.saver.Saver.is_free", lambda self, *_, **__: self._thread is None or not self._thread.join()
+        "headrace.run.saver.Saver.is_free", lambda self, *_, **__: self._done is None or self._done.wait(60)
     )
     headrace.train(made, output=run, resume=True)
     assert (len(checkpoints_in(run)), len(results(run))) == (5, 6)
