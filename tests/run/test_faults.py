@@ -44,16 +44,15 @@ def test_a_stall_says_who_waits_for_what():
 
 
 def test_the_others_go_on_while_one_runner_is_slow_and_then_hangs_for_good(capfd):
-    env = {"sleep": 0.05, "sleeper": 100, "fault": {"kind": "hang", "at": 10, "id": 100}}
+    env = {"sleep": 0.05, "sleeper": 100, "fault": {"kind": "hang", "at": 3, "id": 100}}
     keys = {"restart_failed_env_runners": False, "ignore_env_runner_failures": True}
-    config = on_ray(steps=10**9, envs=1, env_config=env, env_runner_health_probe_timeout_s=2, **keys)
-    config["stop"]["time_total_s"] = 4
+    config = on_ray(steps=1500, envs=1, env_config=env, env_runner_health_probe_timeout_s=4, **keys)
     metrics = headrace.train(config, output="run").metrics
     assert metrics["fault_tolerance"]["num_healthy_workers"] == 1
     assert "runner 1 has hung" in capfd.readouterr().err
     rows = saved_rows("run")
     assert_exact(rows)
-    assert (rows.obs[:, 0] == 200).sum() > 50 * (rows.obs[:, 0] == 100).sum()
+    assert (rows.obs[:, 0] == 200).sum() >= 1498
 
 
 def test_a_role_that_never_starts_ends_the_run():
