@@ -19,6 +19,15 @@ def run(capacity: int, steps: int, *more: str) -> list[tuple[dict, int]]:
     return [(row, memory) for row, memory in samples if row and row[STEPS] < steps]
 
 
+def wraps(*more: str) -> None:
+    by_wrap: dict[int, list[int]] = {}
+    for row, memory in run(WRAPPED, WRAPPED * (WRAPS + 1), *more):
+        by_wrap.setdefault(row[STEPS] // WRAPPED, []).append(memory)
+    megabytes = [median(memories) / 1e6 for wrap, memories in by_wrap.items() if wrap]
+    print("MB of all processes in each wrap:", " ".join(f"{each:.0f}" for each in megabytes))
+    print(f"The highest is {max(megabytes) / min(megabytes) - 1:.1%} above the lowest")
+
+
 def main() -> None:
     # The slope while it fills leaves out what the processes take with an empty replay.
     filling = run(FILLED, FILLED + 1000, "store_buffer_in_checkpoints=false", "checkpoint_freq=0")
@@ -29,12 +38,8 @@ def main() -> None:
     print(f"Bytes a transition: {full['bytes'] / full['size']:,.0f} by our count", end=", ")
     print(f"{linear_regression(sizes, memories).slope:,.0f} by the operating system's")
 
-    by_wrap: dict[int, list[int]] = {}
-    for row, memory in run(WRAPPED, WRAPPED * (WRAPS + 1)):
-        by_wrap.setdefault(row[STEPS] // WRAPPED, []).append(memory)
-    megabytes = [median(memories) / 1e6 for wrap, memories in by_wrap.items() if wrap]
-    print("MB of all processes in each wrap:", " ".join(f"{each:.0f}" for each in megabytes))
-    print(f"The highest is {max(megabytes) / min(megabytes) - 1:.1%} above the lowest")
+    wraps("checkpoint_freq=0")
+    wraps()  # with the config's own checkpoints, one in each wrap
 
 
 if __name__ == "__main__":
