@@ -28,7 +28,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: install $(PEERS)/.installed
-	$(BIN)/python benchmarks/throughput.py --peer-python $(PEERS)/bin/python
+	$(BIN)/python benchmarks/throughput.py --peer-python $(PEERS)/bin/python --json runs/throughput.json
+	$(BIN)/python benchmarks/solving.py --peer-python $(PEERS)/bin/python
+	$(BIN)/python benchmarks/start_up.py
+	$(BIN)/python benchmarks/learner.py
+	$(BIN)/python benchmarks/scale.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -1,8 +1,8 @@
 """Building the user's env, with its wrappers, in any process."""
 
 import inspect
-from copy import deepcopy
-from typing import Any, cast
+from copy import copy, deepcopy
+from typing import Any, Self, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -41,6 +41,11 @@ class EnvMaker:
             self.source = find_env(env) if isinstance(env, str) else env
         except imports.NotFound as error:
             raise EnvLookupError(str(error)) from None
+
+    def with_settings(self, settings: Settings) -> Self:
+        twin = copy(self)
+        twin.settings = settings
+        return twin
 
     def make(self, worker_index: int, vector_index: int) -> Any:
         settings = self.settings
@@ -84,7 +89,7 @@ class EnvMaker:
             ):
                 defaults["obs_type"] = "grayscale"  # cheaper than colour, which would be thrown away
             return gym.make(self.source, **defaults | self._own_config())
-        if _takes(self.source, {}) and not _wants_keywords(self.source, settings.env_config):
+        if not takes_keywords(self.source, settings.env_config):
             return self.source(EnvContext(self._own_config(), worker_index, vector_index, settings.num_env_runners))
         if not all(isinstance(key, str) for key in settings.env_config) or not _takes(
             self.source, **settings.env_config
@@ -157,8 +162,10 @@ class _Tidied(gym.Env[Any, Any]):
         return getattr(self.env, name)
 
 
-def _wants_keywords(factory: Any, config: dict[Any, Any]) -> bool:
+def takes_keywords(factory: Any, config: dict[Any, Any]) -> bool:
     """Whether it is written for `gymnasium.make`, as `(size=5, render_mode=None)` is, and not for one dict."""
+    if not _takes(factory, {}):
+        return True
     try:
         first = next(iter(inspect.signature(factory).parameters.values()))
     except (ValueError, StopIteration):

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from headrace.actors.envs import EnvMaker
@@ -16,13 +17,14 @@ class Evaluation(NamedTuple):
     episodes: list[tuple[float, int]]  # unclipped return and length
     updates: int  # behind the weights
     cut_short: bool = False
+    metrics: Sequence[dict[str, float]] = ()  # of the episodes that have any
 
 
 class Evaluator:
     def __init__(self, maker: EnvMaker, specs: Specs, seed: list[int] | int, explore: bool) -> None:
         self._settings = settings = evaluation_settings(maker.settings, explore)
         layout = Layout(specs, 1, frame_stack=settings.frame_stack)
-        self.runner = EnvRunner(EnvMaker(maker.source, settings), layout, 0, seed, evaluates=True)
+        self.runner = EnvRunner(maker.with_settings(settings), layout, 0, seed, evaluates=True)
         self._in_mid_episode = False
 
     def play(
@@ -31,14 +33,17 @@ class Evaluator:
         if self._in_mid_episode:
             self.runner.restart_episodes()
         episodes: list[tuple[float, int]] = []
+        metrics: list[dict[str, float]] = []
         steps, deadline, grant = 0, time.monotonic() + timeout_s, Grant(1, env_steps, *policy)
         while (len(episodes) if unit == "episodes" else steps) < duration:
             if time.monotonic() > deadline:
-                return Evaluation(episodes, policy.weights.version, cut_short=True)
-            ended = self.runner.collect(grant).episodes
-            steps, episodes, self._in_mid_episode = steps + 1, episodes + ended, not ended
+                return Evaluation(episodes, policy.weights.version, True, metrics)
+            fragment = self.runner.collect(grant)
+            steps, self._in_mid_episode = steps + 1, not fragment.episodes
+            episodes += fragment.episodes
+            metrics += fragment.episode_metrics
             grant = Grant(1, env_steps, None)
-        return Evaluation(episodes, policy.weights.version)
+        return Evaluation(episodes, policy.weights.version, False, metrics)
 
     def play_as_configured(self, policy: Published, env_steps: int, share: int | None = None) -> Evaluation:
         """`evaluation_duration`, or this evaluator's share of it."""

@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from headrace.actors.atari import GAME_GOES_ON
 from headrace.actors.envs import EnvLookupError, EnvMaker
 from headrace.actors.frames import ObservationError, check_fits_dtype, read_leaf
+from headrace.actors.infos import own_part
 from headrace.actors.outcomes import as_number, first_observation, five_parts, game_goes_on, in_subprocess
 from headrace.actors.recorder import ALL, Recorder
 from headrace.actors.spaces import specs_of
@@ -36,7 +37,7 @@ class SerialGroup:
             self._reset(recorder, index, **{} if seed is None else {"seed": seed + index})
 
     def step(self, recorder: Recorder, actions: np.ndarray) -> None:
-        rewards, kinds, goes_on = [], [], []
+        rewards, kinds, infos, goes_on = [], [], [], []
         given = self.specs.action.one_by_one(actions)
         for index, env in enumerate(self._envs):
             outcome = env.step(given[index])
@@ -50,9 +51,10 @@ class SerialGroup:
                     column[index] = read_leaf(leaf, obs)
             rewards.append(reward if type(reward) is float else as_number(reward))
             kinds.append(_TERMINATED if terminated else _TRUNCATED if truncated else _STEP)
+            infos.append(info)
             if terminated and not truncated and game_goes_on(info):
                 goes_on.append(index)
-        recorder.step(ALL, self._leaves, actions, rewards, kinds, goes_on)
+        recorder.step(ALL, self._leaves, actions, rewards, kinds, infos.__getitem__, goes_on)
         for index, kind in enumerate(kinds):
             if kind != _STEP:
                 self._reset(recorder, index)
@@ -104,7 +106,10 @@ class VectorGroup:
             at = ALL if stepped.all() else stepped
             goes_on = np.flatnonzero(info.get(GAME_GOES_ON, False) & ~np.asarray(truncated, bool)).tolist()
             leaves_reached = [values[at] for values in reached]
-            recorder.step(at, leaves_reached, actions[at], np.asarray(rewards)[at], kinds[at], goes_on)
+            rewards = np.asarray(rewards, float)[at].tolist()
+            recorder.step(
+                at, leaves_reached, actions[at], rewards, kinds[at].tolist(), partial(own_part, info), goes_on
+            )
 
         started = ended
         if self._mode is AutoresetMode.NEXT_STEP:

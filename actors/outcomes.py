@@ -10,6 +10,7 @@ import numpy as np
 
 from headrace.actors.atari import GAME_GOES_ON
 from headrace.actors.frames import read_leaf
+from headrace.actors.infos import PORTABLE, Portable
 from headrace.actors.spaces import specs_of
 
 
@@ -33,7 +34,7 @@ class _Checked(gym.Wrapper[Any, Any, Any, Any]):
             as_number(reward),
             bool(terminated),
             bool(truncated),
-            {GAME_GOES_ON: game_goes_on(info)},
+            {GAME_GOES_ON: game_goes_on(info), PORTABLE: Portable(info)},
         )
 
     def _plain(self, obs: Any) -> Any:

@@ -4,11 +4,13 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
-from headrace.actors.checks import check_records
+from headrace.actors.checks import check_records, clip_rewards
 from headrace.actors.envs import EnvMaker
+from headrace.actors.episodes import EpisodeNotes
 from headrace.actors.exploration import Exploration
 from headrace.actors.groups import open_group
 from headrace.actors.outcomes import seed_global_generators
@@ -28,8 +30,9 @@ class EnvRunner:
         """A whole number as the seed is also the first env's."""
         self.index = index
         self.weights_version = -1
-        self._specs, self._settings, self._evaluates = layout.specs, maker.settings, evaluates
         specs, settings = layout.specs, maker.settings
+        self._settings, self._evaluates = settings, evaluates
+        self._specs = replace(specs, extras=()) if evaluates else specs  # of what it records
         worker_index = index + 1 if settings.num_env_runners else 0
         self._name = (
             "the evaluation env" if evaluates else f"the env of runner {worker_index}" if worker_index else "the env"
@@ -42,12 +45,14 @@ class EnvRunner:
         with self._blame_env("building"):
             self.envs = open_group(maker, worker_index, just_one=evaluates)
         try:
-            if self.envs.specs != specs:
+            if self.envs.specs != replace(specs, extras=()):
                 raise EnvError(f"{self._name} has other spaces than the first that was built. All must be alike.")
             count = self.envs.count
             self._exploration = Exploration(settings, specs, index, count, rng)
             # Of several envs, an evaluation follows the first: taking episodes as they end would favour short ones.
-            self._recorder = Recorder(specs, count, settings.frame_stack, reporting=1 if evaluates else count)
+            with self._blame_env("making the callbacks for"):
+                notes = EpisodeNotes(settings, count, worker_index, evaluates)
+            self._recorder = Recorder(self._specs, count, settings.frame_stack, 1 if evaluates else count, notes)
             self._inference = Inference(settings, specs, policy_seed, count, self._exploration.samples_policy)
             self._inference.act(self._recorder.frames.arrays)  # compiles
             prioritizes = settings.replay_buffer_config.worker_side_prioritization and not evaluates
@@ -72,11 +77,15 @@ class EnvRunner:
         exploration, frames, specs = self._exploration, self._recorder.frames.arrays, self._specs
         exploration.plan(grant.env_steps, grant.vector_steps)
         mask = None if specs.mask is None else frames[specs.mask][:, -1]
+        annotates = specs.extras and self._inference.annotates
         began = now = time.perf_counter()
         inference_s = 0.0
         for t in range(grant.vector_steps):
             chosen = self._inference.act(frames) if exploration.needs_policy(t) else None
-            actions = specs.action.to_env(exploration.actions(t, chosen, mask))
+            taken = exploration.actions(t, chosen, mask)
+            if annotates:
+                self._recorder.annotations = self._inference.annotate(frames, taken)
+            actions = specs.action.to_env(taken)
             inference_s += time.perf_counter() - now
             try:
                 self.envs.step(self._recorder, actions)
@@ -91,15 +100,14 @@ class EnvRunner:
         """What has been recorded and not yet handed over. After an env has raised, that is the steps before."""
         records, envs, steps, episodes = self._recorder.take()
         check_records(records, envs, self._specs, self._name)
-        if limit := self._settings.clip_rewards:
-            rewards = records["reward"]
-            rewards[:] = np.sign(rewards) if limit is True else np.clip(rewards, -limit, limit)
+        clip_rewards(records, self._settings.clip_rewards)
         priorities = self._priorities.of(records, envs) if self._priorities else None
         if priorities is not None and not np.isfinite(priorities).all():
             raise RunError(f"a first priority for {self._name} is NaN or infinite. Scale its observations and rewards.")
         filters = self._settings.observation_filter == "MeanStdFilter" and not self._evaluates
         moments = Moments.of(records, self._specs) if filters else None
-        return Fragment(self.index, records, envs, steps, self.weights_version, episodes, priorities, moments)
+        fragment = Fragment(self.index, records, envs, steps, self.weights_version, episodes, priorities, moments)
+        return fragment._replace(ended_at=time.time(), episode_metrics=self._recorder.take_metrics())
 
     def close(self) -> None:
         with self._blame_env("closing"):

@@ -47,7 +47,10 @@ def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[LeafSpec]:
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
         if math.prod(space.shape):
             highest = int(space.high.max()) if isinstance(space, spaces.Box) and space.dtype == np.uint8 else 1
-            yield LeafSpec(path, _shape(space), storage_dtype(space.dtype), scale=1 / max(highest, 1))
+            narrowed = space.dtype == np.float64
+            yield LeafSpec(
+                path, _shape(space), storage_dtype(space.dtype), scale=1 / max(highest, 1), narrowed=bool(narrowed)
+            )
     else:
         _refuse_foreign(space)
         raise SpaceError(

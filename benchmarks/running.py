@@ -1,12 +1,16 @@
 """Runs the `headrace` command as a user would, for the benchmarks beside this file."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -37,6 +41,46 @@ def train(config: str | Path, output: Path, *options: str) -> tuple[list[Any], f
     began = time.perf_counter()
     headrace("train", config, "--output", output, *options)
     return results(output), time.perf_counter() - began
+
+
+def train_for(config: str | Path, output: Path, skip_steps: int, seconds: float, *options: str) -> list[Any]:
+    """The rows of so many seconds, from the first that has made `skip_steps`."""
+    deadline = time.monotonic() + TIMEOUT_S
+    with (output.parent / "stderr").open("w+") as stderr:
+        process = subprocess.Popen(command("train", config, "--output", output, *options), stderr=stderr)
+        try:
+            while process.poll() is None and time.monotonic() < deadline:
+                time.sleep(1)
+                rows = [row for row in results(output) if row[STEPS] >= skip_steps]
+                if rows and rows[-1]["time_total_s"] - rows[0]["time_total_s"] >= seconds:
+                    return rows
+        finally:
+            process.terminate()
+            process.wait(TIMEOUT_S)
+    raise SystemExit((output.parent / "stderr").read_text())
+
+
+def peer_output(*arguments: object) -> Any:
+    """The JSON that a program prints last. Under its home, Ray does not ask the cloud metadata addresses anything."""
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        environment = os.environ | {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        done = subprocess.run(
+            list(map(str, arguments)), env=environment, capture_output=True, text=True, timeout=TIMEOUT_S
+        )
+    if done.returncode:
+        raise SystemExit(f"{' '.join(done.args)} exited with {done.returncode}:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def spread(values: Sequence[float], digits: int | None = None) -> str:
+    """The median and the range."""
+    digits = int(median(values) < 100) if digits is None else digits
+    return "{:,.{d}f} ({:,.{d}f} to {:,.{d}f})".format(median(values), min(values), max(values), d=digits)
 
 
 def memory_of(process: psutil.Process) -> int:

@@ -8,8 +8,10 @@ import numpy as np
 import ray
 
 from headrace.buffer.contents import Contents, Index
+from headrace.buffer.episodes import Episodes
 from headrace.buffer.plan import ReplayPlan
-from headrace.messages import Block, Closed, Draw, Fragment, Grant, Published, Report, Status, Tally
+from headrace.messages import Block, Closed, Draw, Fragment, Grant, Published, Report, Span, Status, Tally
+from headrace.moments import Moments
 
 # A caller that gets None after this long asks again, so no call is left open for ever.
 TURN_WAIT_S = 1.0
@@ -69,6 +71,10 @@ class ShardActor:
             contents, steps = self._shard.table.contents(), self._shard.steps_stored
         chunks = {number: getattr(chunk, "ref", chunk) for number, chunk in contents.chunks.items()}
         return contents._replace(chunks=chunks), steps
+
+    def add_episodes(self, episodes: Episodes) -> None:
+        with self._lock:
+            self._shard.table.add_episodes(episodes)
 
     def restore_chunk(self, number: int, chunk: np.ndarray) -> None:
         with self._lock:
@@ -165,6 +171,14 @@ class ReplayActor(ShardActor):
     def restore(self, tally: Tally, has_rows: bool) -> None:
         with self._lock:
             self._service.restore(tally, has_rows)
+
+    def count_demonstrations(self, moments: Moments | None, in_replay: bool) -> None:
+        with self._lock:
+            self._service.count_demonstrations(moments, in_replay)
+
+    def take_spans(self) -> list[Span]:
+        with self._lock:
+            return self._service.take_spans()
 
     def close(self) -> None:
         with self._lock:

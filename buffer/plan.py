@@ -14,19 +14,22 @@ class ReplayPlan:
     layout: Layout  # of all shards together
     shards: int  # runner r writes to shard r % shards
     pace: Pace
-    batch_size: int
+    batch_size: int  # without the demonstrations' share
     beta: Schedule
     filters_observations: bool
     episode_window: int
     first_reporting_runner: int  # returns of the runners before it stay out of the window
     seed: int
+    traces: bool = False
 
     def runners_of(self, shard: int) -> range:
         return range(shard, self.pace.runners, self.shards)
 
+    def shares_of(self, rows: int) -> list[int]:
+        """Rows are divided as the runners are, so that all shards reach equally far back."""
+        runners = accumulate((len(self.runners_of(shard)) for shard in range(self.shards)), initial=0)
+        return [end - start for start, end in pairwise(rows * count // self.pace.runners for count in runners)]
+
     @cached_property
     def layouts(self) -> list[Layout]:
-        """The capacity is divided as the runners are, so that all shards reach equally far back."""
-        runners = accumulate((len(self.runners_of(shard)) for shard in range(self.shards)), initial=0)
-        edges = [self.layout.capacity * count // self.pace.runners for count in runners]
-        return [replace(self.layout, capacity=end - start) for start, end in pairwise(edges)]
+        return [replace(self.layout, capacity=share) for share in self.shares_of(self.layout.capacity)]

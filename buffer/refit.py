@@ -55,6 +55,14 @@ def refit(saved: Sequence[Contents], layouts: Sequence[Layout]) -> Iterator[tupl
         yield enumerate(_cut(pieces, layout.chunk_records)), index
 
 
+def compacted(contents: Contents) -> tuple[np.ndarray, np.ndarray]:
+    """The records that the rows read, in one array and linked within it, and the rows as they then are."""
+    record, source = contents.layout.specs.record, _Source(contents)
+    needed, rows = source.select(np.asarray(contents.row_index.rows), first_slot=0)
+    pieces = [np.zeros((0, record.itemsize), np.uint8), *source.records(needed)]
+    return np.concatenate(pieces).view(record)[:, 0], rows
+
+
 class _Source:
     """A saved shard. A record's place counts only the chunks that were saved, which may have gaps between them."""
 

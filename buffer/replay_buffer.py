@@ -1,14 +1,18 @@
 """A replay buffer in RAM for use on its own."""
 
+import os
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from headrace.buffer import episodes
 from headrace.buffer.layout import MAX_N_STEP, Layout
 from headrace.buffer.table import Table
 from headrace.messages import Batch, Block
+from headrace.places import replacing
 from headrace.specs import ActionSpec, Kind, LeafSpec, Specs, storage_dtype
 
 
@@ -81,6 +85,8 @@ class ReplayBuffer:
         steps = len(rewards)
         table = self._table or Table(Layout(specs, *self._settings), streams=1, seed=self._seed)
         stored = table.layout.specs
+        if stored.extras:
+            raise ValueError(f"the buffer also holds {', '.join(stored.extra_fields)}, which add_episode cannot give")
         if set(leaves) != {leaf.path for leaf in stored.leaves}:
             names = [[leaf.name for leaf in each.leaves] for each in (specs, stored)]
             raise ValueError(f"the observations hold {names[0]}, but the buffer holds {names[1]}")
@@ -94,6 +100,26 @@ class ReplayBuffer:
         records["kind"][-1] = Kind.TERMINATED if terminated else Kind.TRUNCATED
         table.insert(records, np.zeros(steps + 1, np.int64))
         self._table = table
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every transition to an `.npz` file, without the priorities."""
+        if not self._table or not self._table.size:
+            raise ValueError("cannot save an empty replay")
+        with self._lock:
+            contents = self._table.contents()
+        with replacing(Path(path).expanduser()) as draft:
+            episodes.write_npz(draft, episodes.to_arrays(episodes.episodes_in(contents), contents.layout.specs))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Add the episodes of an `.npz` file. One that does not fit is refused whole."""
+        try:
+            arrays = episodes.read_npz(Path(path).expanduser())
+            with self._lock:
+                table = self._table or Table(Layout(episodes.specs_in(arrays), *self._settings), 1, self._seed)
+                table.add_episodes(episodes.from_arrays(arrays, table.layout.specs))
+                self._table = table
+        except episodes.Mismatch as error:
+            raise ValueError(f"{path}: {error}") from None
 
     def sample(self, batch_size: int) -> Batch:
         _check_count("batch_size", batch_size)

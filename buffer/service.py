@@ -11,10 +11,11 @@ import numpy as np
 from headrace.buffer.limiter import RateLimiter
 from headrace.buffer.plan import ReplayPlan
 from headrace.buffer.shard import Shard
-from headrace.messages import Draw, Fragment, Grant, Published, Report, Status, Tally, Weights
+from headrace.messages import Draw, Fragment, Grant, Published, Report, Span, Status, Tally, Weights
 from headrace.moments import Moments
 from headrace.schedules import value_at
 
+MAX_SPANS = 100_000
 _SAVED_TOTALS = ("episodes", "lag_max")
 
 
@@ -30,6 +31,8 @@ class ReplayService:
         self._has_rows = False
         self._totals = Status()
         self._episodes: deque[tuple[float, int]] = deque(maxlen=plan.episode_window)
+        self._metrics: deque[dict[str, float]] = deque(maxlen=plan.episode_window)
+        self._spans: deque[Span] = deque(maxlen=MAX_SPANS if plan.traces else 0)
         self._granted_at: dict[int, float] = {}
         self._delivered: set[int] = set()
 
@@ -41,11 +44,14 @@ class ReplayService:
         return Grant(vector_steps, self.limiter.steps, newer, self._normaliser())
 
     def insert(self, fragment: Fragment) -> None:
-        with self._at_work():
+        with self._at_work("insert"):
             rows = self.shard.store(fragment) if fragment.rows_elsewhere is None else fragment.rows_elsewhere
         self._totals.seconds["env"] += fragment.env_s
         self._totals.seconds["inference"] += fragment.inference_s
         self._has_rows |= rows > 0
+        parts = {"steps": fragment.steps, "env_s": fragment.env_s, "inference_s": fragment.inference_s}
+        collect_s = fragment.env_s + fragment.inference_s
+        self._spans.append(Span(f"runner {fragment.runner + 1}", "collect", fragment.ended_at, collect_s, parts))
         lag = self.limiter.trained - fragment.weights_version
         self.limiter.collected(fragment.runner, fragment.steps, lag, can_sample=self._has_rows)
         if fragment.steps:
@@ -57,6 +63,17 @@ class ReplayService:
         self._totals.episodes += len(fragment.episodes)
         if fragment.runner >= self.plan.first_reporting_runner:
             self._episodes.extend(fragment.episodes)
+            self._metrics.extend(fragment.episode_metrics)
+
+    def count_demonstrations(self, moments: Moments | None, in_replay: bool) -> None:
+        self._has_rows |= in_replay
+        if self._moments and moments:
+            self._moments = self._moments.merged(moments)
+
+    def take_spans(self) -> list[Span]:
+        taken = list(self._spans)
+        self._spans.clear()
+        return taken
 
     def forget(self, runner: int) -> bool:
         """This runner is gone: take back its grant. Returns whether it made a step."""
@@ -71,15 +88,18 @@ class ReplayService:
             return None
         steps = self.limiter.steps
         beta = float(value_at(steps, self.plan.beta))
-        with self._at_work():
+        with self._at_work("sample"):
             block = self.shard.table.sample(updates * self.plan.batch_size, beta) if self.plan.shards == 1 else None
         return Draw(block, updates, steps, self._normaliser(), beta)
 
     def report(self, report: Report) -> None:
         if report.ids is not None and report.priorities is not None:
-            with self._at_work():
+            with self._at_work("priorities"):
                 self.shard.table.update_priorities(report.ids, report.priorities)
         self._weights = report.weights
+        if updates := report.weights.version - self.limiter.trained:
+            self._spans.append(Span("feed", "transfer", report.transferred_at, report.transfer_s, {}))
+            self._spans.append(Span("learner", "update", report.ended_at, report.busy_s, {"updates": updates}))
         self.limiter.finished(report.weights.version, report.busy_s)
         self._totals.metrics = report.metrics
         self._totals.seconds["update"] += report.busy_s
@@ -98,6 +118,7 @@ class ReplayService:
             seconds=self._totals.seconds.copy(),
             env_steps=limiter.steps,
             recent_episodes=list(self._episodes),
+            recent_metrics=list(self._metrics),
             updates=limiter.trained,
             steps_since_warm_up=limiter.steps_since_warm_up,
             updates_since_warm_up=limiter.trained_since_warm_up,
@@ -110,19 +131,22 @@ class ReplayService:
     def tally(self) -> Tally:
         totals = {name: getattr(self._totals, name) for name in _SAVED_TOTALS}
         counts = {**totals, "recent_episodes": list(self._episodes), "limiter": self.limiter.state()}
-        return Tally(counts, self._moments)
+        return Tally(counts | {"recent_metrics": list(self._metrics)}, self._moments)
 
     def restore(self, tally: Tally, has_rows: bool) -> None:
         self._totals = Status(**{name: tally.counts[name] for name in _SAVED_TOTALS})
         self._episodes.extend((episode_return, length) for episode_return, length in tally.counts["recent_episodes"])
+        self._metrics.extend(tally.counts.get("recent_metrics", ()))  # format 1 has none
         self._moments, self._has_rows = tally.moments, has_rows
         self.limiter.restore(tally.counts["limiter"], has_rows)
 
     @contextmanager
-    def _at_work(self) -> Iterator[None]:
+    def _at_work(self, name: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._totals.seconds["replay"] += time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        self._totals.seconds["replay"] += seconds
+        self._spans.append(Span("replay", name, time.time(), seconds, {}))
 
     def _normaliser(self) -> np.ndarray | None:
         return self._moments.normaliser() if self._moments else None

@@ -32,11 +32,8 @@ class Shards:
         parts = []
         for shard, block in enumerate(blocks):
             factor = (least[shard] / least[least > 0].min()) ** -beta if least[shard] else 1.0
-            block = block._replace(weight=block.weight * np.float32(factor), id=block.id * self._count + shard)
-            parts.append((*block.frames, *block[1:]))
-        joined = [_scatter(columns, places, rows) for columns in zip(*parts, strict=True)]
-        leaves = len(blocks[0].frames)
-        return Block(tuple(joined[:leaves]), *joined[leaves:])
+            parts.append(block._replace(weight=block.weight * np.float32(factor), id=block.id * self._count + shard))
+        return Block.combined(parts, lambda *columns: _scatter(columns, places, rows))
 
     def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         # Every shard hears of the highest, which is what its new rows start with.

@@ -1,5 +1,6 @@
 """The replay table: rows over a log of chunks, sampled uniformly or by priority."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 from headrace.buffer import windows
 from headrace.buffer.chunks import ChunkLog, Seal, seal_in_heap
 from headrace.buffer.contents import Contents, Index
+from headrace.buffer.episodes import Episodes
 from headrace.buffer.layout import Layout
+from headrace.buffer.refit import refit
 from headrace.buffer.sum_tree import SumTree
 from headrace.messages import Block
 from headrace.specs import Kind
@@ -44,8 +47,13 @@ class Table:
     def nbytes(self) -> int:
         return self.log.nbytes + self._rows.nbytes + (self._tree.nbytes if self._tree else 0)
 
-    def insert(self, records: np.ndarray, streams: np.ndarray, priorities: np.ndarray | None = None) -> int:
-        """Append records; returns how many rows they complete. Those without a priority get the highest."""
+    def insert(
+        self, records: np.ndarray, streams: np.ndarray, priorities: np.ndarray | None = None, kept: Any = slice(None)
+    ) -> int:
+        """Append records; returns how many rows they complete. Those without a priority get the highest.
+
+        `kept` indexes those of the rows that are to be stored.
+        """
         if records.dtype != self.layout.specs.record:
             raise ValueError(f"records of {records.dtype} do not fit a table of {self.layout.specs.record}")
         # On copies, so that a refused insert changes nothing.
@@ -53,6 +61,7 @@ class Table:
         back, rows, lost = windows.link(
             records["kind"].copy(), streams.astype(np.int64), self.log.next_slot, self.layout.n_step, history, owed
         )
+        rows = rows[kept]
         masses = np.full(len(rows), self._max_mass) if priorities is None else self._masses(priorities, len(rows))
         self._history, self._owed = history, owed
         self.incomplete_rows_dropped += lost
@@ -64,6 +73,10 @@ class Table:
         self._add_rows(rows, masses)
         self.log.release(self.oldest_id, history[history != windows.CLOSED])
         return len(rows)
+
+    def add_episodes(self, episodes: Episodes) -> None:
+        """Through the first stream, which must be between two episodes."""
+        self.insert(episodes.records, np.zeros(len(episodes.records), np.int64), kept=episodes.sampled)
 
     def abandon(self, streams: slice) -> None:
         """These streams will not continue: drop and count their incomplete rows."""
@@ -134,6 +147,16 @@ class Table:
         )
         return Contents(self.layout, log.chunk_records, chunks, sealed, index)
 
+    def restore(self, saved: Sequence[Contents]) -> None:
+        """Take the rows of all these shards."""
+        for chunks, index in refit(saved, [self.layout]) if saved else ():
+            for number, chunk in chunks:
+                self.restore_chunk(number, chunk)
+            self.restore_index(index)
+
+    def reseed(self, seed: Any) -> None:
+        self._rng = np.random.default_rng(seed)
+
     def restore_chunk(self, number: int, chunk: np.ndarray) -> None:
         """Into an empty table go first the chunks, then the index."""
         self.log.restore(number, chunk)
@@ -177,7 +200,8 @@ class Table:
             rows, float(layout.gamma), layout.frame_stack, layout.frames_per_row, self._view()
         )
         leaves = tuple(self._field(name, frames) for name in layout.specs.obs_fields)
-        return Block(leaves, shift, self._field("action", acted), reward, discount, weight, ids)
+        extras = tuple(self._field(name, acted) for name in layout.specs.extra_fields.values())
+        return Block(leaves, shift, self._field("action", acted), reward, discount, weight, ids, extras)
 
     def _field(self, name: str, records: np.ndarray) -> np.ndarray:
         dtype, offset = self.layout.specs.record.fields[name][:2]  # type: ignore[index]

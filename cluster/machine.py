@@ -53,7 +53,7 @@ def return_free_memory() -> None:
 
 
 def keep_to_cpus(threads: int) -> None:
-    """For a process that acts, before it loads JAX: no GPU, and thread pools no larger than its share."""
+    """Before a process starts JAX: no GPU, and thread pools no larger than its share."""
     os.environ["JAX_PLATFORMS"] = "cpu"
     for pool in ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[pool] = str(threads)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from headrace.configs import sections
 from headrace.configs.schema import Settings
@@ -39,6 +39,7 @@ class QSettings(Settings):
 
 class SimpleQSettings(QSettings):
     run = "SimpleQ"
+    implementation = "headrace.learner.simple_q:SimpleQ"
 
     rollout_fragment_length: FragmentLength = 4
     replay_buffer_config: sections.UniformReplay = sections.UniformReplay()
@@ -46,6 +47,7 @@ class SimpleQSettings(QSettings):
 
 class DQNSettings(QSettings):
     run = "DQN"
+    implementation = "headrace.learner.dqn:DQN"
 
     td_error_loss_fn: Literal["huber", "mse"] = "huber"
     """`huber` or `mse`. With `num_atoms` above 1 the loss is a cross-entropy."""
@@ -106,7 +108,7 @@ class ActorCriticSettings(Settings):
 
 class SACSettings(ActorCriticSettings):
     run = "SAC"
-    action_kinds = ("continuous", "discrete")
+    implementation = "headrace.learner.sac:SAC"
 
     tau: Tau = 0.005
     replay_buffer_config: sections.LargeReplay = sections.LargeReplay()
@@ -128,8 +130,47 @@ class SACSettings(ActorCriticSettings):
     exploration_config: sections.SamplingExploration = sections.SamplingExploration()
 
 
+class ContinuousSACSettings(SACSettings):
+    action_kinds = ("continuous",)
+
+
+class TQCSettings(ContinuousSACSettings):
+    run = "TQC"
+    implementation = "headrace.learner.tqc:TQC"
+
+    replay_buffer_config: sections.LargeUniformReplay = sections.LargeUniformReplay()  # type: ignore[assignment]
+
+    num_critics: PositiveCount = 2
+    """Unless `twin_q` is false, which means one."""
+    num_quantiles: PositiveCount = 25
+    """Of the return, in each critic."""
+    top_quantiles_to_drop_per_critic: Count = 2
+    """The target leaves out this many of the highest quantiles for each critic."""
+
+
+class CrossQSettings(ContinuousSACSettings):
+    run = "CrossQ"
+    implementation = "headrace.learner.crossq:CrossQ"
+
+    replay_buffer_config: sections.LargeUniformReplay = sections.LargeUniformReplay()  # type: ignore[assignment]
+    q_model_config: sections.WideNetwork = sections.WideNetwork()
+    actor_lr: Rate = 1e-3
+    critic_lr: Rate = 1e-3
+    alpha_lr: Rate = 1e-3
+
+    policy_delay: PositiveCount = 3
+    """Critic updates to one of the actor."""
+    adam_beta1: Annotated[NonNegative, Field(lt=1)] = 0.5
+    """The decay of Adam's mean gradient."""
+    batch_norm_momentum: Annotated[NonNegative, Field(lt=1)] = 0.99
+    """The decay of the running statistics."""
+    batch_norm_warmup_updates: Count = 100_000
+    """A network's updates with plain batch normalisation, before renormalisation begins."""
+
+
 class DDPGSettings(ActorCriticSettings):
     run = "DDPG"
+    implementation = "headrace.learner.ddpg:DDPG"
     action_kinds = ("continuous",)
 
     tau: Tau = 0.002
@@ -186,6 +227,8 @@ ALGORITHMS: dict[str, type[Settings]] = {
         DQNSettings,
         ApexDQNSettings,
         SACSettings,
+        TQCSettings,
+        CrossQSettings,
         DDPGSettings,
         TD3Settings,
         ApexDDPGSettings,

@@ -190,6 +190,14 @@ class SACConfig(AlgorithmConfig):
     _run = "SAC"
 
 
+class TQCConfig(AlgorithmConfig):
+    _run = "TQC"
+
+
+class CrossQConfig(AlgorithmConfig):
+    _run = "CrossQ"
+
+
 class DDPGConfig(AlgorithmConfig):
     _run = "DDPG"
 

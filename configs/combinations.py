@@ -1,6 +1,6 @@
 """Keys that are each valid, but contradict another or are switched off by one."""
 
-from headrace.configs.algorithms import DDPGSettings, DQNSettings, QSettings
+from headrace.configs.algorithms import CrossQSettings, DDPGSettings, DQNSettings, QSettings, TQCSettings
 from headrace.configs.entries import path_of
 from headrace.configs.findings import Findings, Origins, origin_of
 from headrace.configs.schema import Settings
@@ -21,6 +21,15 @@ def check_combinations(settings: Settings, origins: Origins, findings: Findings)
     if isinstance(settings, DQNSettings) and settings.num_atoms > 1 and settings.v_min >= settings.v_max:
         key = "v_min" if ("v_min",) in origins else "v_max"
         problem(key, f"v_min ({settings.v_min:g}) must be below v_max ({settings.v_max:g}).")
+    if isinstance(settings, TQCSettings) and settings.top_quantiles_to_drop_per_critic >= settings.num_quantiles:
+        key = "num_quantiles" if ("num_quantiles",) in origins else "top_quantiles_to_drop_per_critic"
+        problem(key, "top_quantiles_to_drop_per_critic must be below num_quantiles.")
+    share, batch = settings.demonstrations.share, settings.train_batch_size
+    if share and not settings.demonstrations.source:
+        problem("demonstrations.share", "needs demonstrations.source.")
+    elif share and not 0 < settings.demonstrations_per_batch < batch:
+        rows = settings.demonstrations_per_batch
+        problem("demonstrations.share", f"gives {rows} of the {batch} rows in a batch. Leave one for each kind.")
 
     shards = path_of("optimizer.num_replay_buffer_shards")
     if shards in origins and settings.shards < settings.optimizer.num_replay_buffer_shards:
@@ -43,6 +52,7 @@ def _switched_off(settings: Settings) -> list[tuple[str, str]]:
         (settings.final_prioritized_replay_beta is None, annealing, "without final_prioritized_replay_beta"),
         (not settings.evaluation_interval, evaluation, "without evaluation_interval"),
         (not settings.grad_clip, "grad_clip_by", "without grad_clip"),
+        (not settings.augmentation, "augmentation_config", "without augmentation"),
         (settings.ape_x or settings.training_intensity, "rollout_fragment_length", "where training_intensity is set"),
     ]
     if isinstance(settings, QSettings):
@@ -55,6 +65,10 @@ def _switched_off(settings: Settings) -> list[tuple[str, str]]:
         rules.append((settings.num_atoms == 1, "v_min v_max", "unless num_atoms is above 1"))
         rules.append((settings.num_atoms > 1, "td_error_loss_fn", "with num_atoms above 1"))
         rules.append((not settings.noisy, "sigma0", "without noisy"))
+    if isinstance(settings, TQCSettings):
+        rules.append((not settings.twin_q, "num_critics", "with twin_q: false"))
+    if isinstance(settings, CrossQSettings):
+        rules.append((True, "tau target_network_update_freq", "in CrossQ, which has no target networks"))
     if isinstance(settings, DDPGSettings):
         noise = settings.exploration_config.type
         ladder = noise.startswith("PerWorker") and settings.num_env_runners

@@ -6,23 +6,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
+from headrace import imports
 from headrace.configs import metrics, rllib_keys
 from headrace.configs.algorithms import ALGORITHMS
 from headrace.configs.entries import Entries, Layer, path_of
 from headrace.configs.env_ids import successor_of
 from headrace.configs.files import KeyPath
 from headrace.configs.findings import Findings, Origin, Origins, dotted, origin_of
+from headrace.configs.own_algorithms import settings_class, unimported_settings_class
 from headrace.configs.schema import Settings
-from headrace.configs.sections import CheckpointSettings, Section
+from headrace.configs.sections import CheckpointSettings, Section, WandbSettings
 from headrace.configs.sources import EXPERIMENT_KEYS, RLLIB_EXPERIMENT_KEYS
 from headrace.configs.stopping import result_key, stop_conditions
 from headrace.configs.translate import resolve_settings, validate
-from headrace.configs.values import Positive, PositiveCount
-from headrace.errors import suggestion
+from headrace.configs.values import Location, Positive, PositiveCount
+from headrace.errors import UserCodeError, suggestion
 
-Location = Annotated[str, BeforeValidator(lambda path: str(path) if isinstance(path, Path) else path)]
 _BESIDE_CONFIG = set(EXPERIMENT_KEYS + RLLIB_EXPERIMENT_KEYS) - {"env", "run", "stop", "config"}
 _OTHER_ALGORITHMS = ("CQL", "MADDPG", "QMIX", "R2D2", "RNNSAC")
 _ON_POLICY = ("A2C", "A3C", "APPO", "DDPPO", "IMPALA", "PG", "PPO")
@@ -42,6 +43,7 @@ class Options(Section):
     """A checkpoint, or a run directory, to start from."""
     time_budget_s: Positive | None = None
     """Stops each trial as `time_total_s` does."""
+    wandb: WandbSettings = WandbSettings()
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Written:
     stops: list[tuple[str, Any]]
     env: str | None
     run: str | None
+    directory: Path | None  # of the file
+    imports_code: bool
 
     def origin(self, path: KeyPath) -> Origin:
         return Origin(self.where(path), dotted(path))
@@ -94,16 +98,29 @@ def algorithm_of(written: Written, findings: Findings) -> type[Settings] | None:
     run = written.run or written.spec.get("run")
     if isinstance(run, str) and run in ALGORITHMS:
         return ALGORITHMS[run]
+    origin = Origin("--run", "run") if written.run else written.origin(("run",))
+    if isinstance(run, str) and imports.is_import_path(run):
+        return _own_algorithm(run, origin, written, findings)
     given = "is missing" if run is None else f"{run} is {'on-policy, and so ' * (run in _ON_POLICY)}not supported"
     hint = "" if run in _ON_POLICY + _OTHER_ALGORITHMS else suggestion(run, ALGORITHMS)
-    findings.problem(
-        Origin("--run", "run") if written.run else written.origin(("run",)),
-        f"{given}. Give one of {', '.join(ALGORITHMS)}, here or with --run.{hint}",
-    )
+    choices = f"{', '.join(ALGORITHMS)} or your own as module:Name"
+    findings.problem(origin, f"{given}. Give one of {choices}, here or with --run.{hint}")
     return None
 
 
-def resolve(name: str, written: Written, directory: Path | None, findings: Findings) -> Experiment | None:
+def _own_algorithm(run: str, origin: Origin, written: Written, findings: Findings) -> type[Settings] | None:
+    if not written.imports_code:
+        findings.notice(origin, f"{run} was not imported, so its own keys and defaults are left out.")
+        return unimported_settings_class(run)
+    imports.look_in(written.directory)
+    try:
+        return settings_class(run)
+    except (imports.NotFound, UserCodeError) as error:
+        findings.problem(origin, str(error))
+        return None
+
+
+def resolve(name: str, written: Written, findings: Findings) -> Experiment | None:
     """`findings` is this trial's own."""
     kind = algorithm_of(written, findings)
     loose = {key: value for key, value in written.spec.items() if key not in EXPERIMENT_KEYS + RLLIB_EXPERIMENT_KEYS}
@@ -132,7 +149,9 @@ def resolve(name: str, written: Written, directory: Path | None, findings: Findi
         stop[metrics.TIME] = min(options.time_budget_s, stop.get(metrics.TIME, math.inf))
     origins["env",] = env_origin
     notices, renamings = list(dict.fromkeys(findings.notices)), list(dict.fromkeys(findings.renamings))
-    return Experiment(name, env, settings, stop, options, directory, written.where(()), origins, notices, renamings)
+    return Experiment(
+        name, env, settings, stop, options, written.directory, written.where(()), origins, notices, renamings
+    )
 
 
 def _section(written: Written, key: str, findings: Findings) -> dict[Any, Any]:

@@ -46,6 +46,9 @@ EVALUATION_METRICS = (
     "evaluation/env_runners/num_episodes",
     "evaluation/num_updates_lifetime",
 )
+# The user's own keys lie under these.
+EPISODE_METRICS = "env_runners/custom_metrics/"
+CUSTOM_GROUPS = (EPISODE_METRICS, f"evaluation/{EPISODE_METRICS}", "custom_metrics/")
 
 OLDER_NAMES = {
     "episode_reward_mean": RETURN,

@@ -33,6 +33,7 @@ ALIASES = {
     "replay_buffer_config.final_prioritized_replay_beta": "final_prioritized_replay_beta",
     "replay_buffer_config.prioritized_replay_beta_annealing_timesteps": "prioritized_replay_beta_annealing_timesteps",
     "worker_side_prioritization": "replay_buffer_config.worker_side_prioritization",
+    "callbacks_class": "callbacks",
     "grad_norm_clipping": "grad_clip",
     "Q_model": "q_model_config",
     "policy_model": "policy_model_config",
@@ -84,7 +85,7 @@ WITHOUT_EFFECT: dict[str, str] = {
         evaluation_parallel_to_training enable_async_evaluation always_attach_evaluation_results""",
     "a failed env restarts its whole runner": "restart_failed_sub_environments",
     "gym_env_vectorize_mode: ASYNC gives each env a process": "remote_worker_envs remote_env_batch_wait_ms",
-    "the replay is in the checkpoint": "output output_*",
+    "the replay is in the checkpoint, and `headrace export` writes it out": "output output_*",
     "RLlib does not use it for these algorithms either": """
         model.grayscale model.zero_mean model.vf_share_layers model.free_log_std
         model.log_std_clip_param model.state_shape replay_buffer_config.prioritized_replay num_epochs minibatch_size
@@ -131,7 +132,7 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
         "Headrace trains a single agent, not multi-agent envs.",
         _OFF,
     ),
-    "input input_": ("Headrace learns from its own runners, not from offline data.", ("sampler", None)),
+    "input input_": ("Recorded episodes go in as demonstrations, beside the runners' own.", ("sampler", None)),
     "model.use_lstm model.use_attention": ("Recurrent policies are not supported; frame_stack gives memory.", _OFF),
     "replay_buffer_config.storage_unit": ("Replay holds single transitions.", ("timesteps", None)),
     "replay_sequence_length *.replay_sequence_length *.replay_burn_in burn_in_len": (
@@ -151,7 +152,9 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
         _OFF,
     ),
     "num_gpus_per_env_runner": ("Runners act on the CPU.", (0, None)),
-    """callbacks callbacks_* before_learn_on_batch custom_*eval*_function *_class *_cls _learner_connector
+    "callbacks_*": ("Make it a method of a class, and give that as callbacks.", _OFF),
+    "before_learn_on_batch": ("Use augmentation.", _OFF),
+    """custom_*eval*_function *_class *_cls _learner_connector
     learner_config_dict fake_sampler custom_resources_for_main_process custom_resources_per_learner""": (
         "Remove the key.",
         _OFF,
@@ -179,7 +182,7 @@ EXPERIMENT_WITHOUT_EFFECT = (
     "verbose",
 )
 EXPERIMENT_UNSUPPORTED = {
-    "export_formats": "Remove the key.",
+    "export_formats": "Use `headrace export` after the run.",
     "resources_per_trial": "A trial's resources follow from num_env_runners and num_gpus.",
     "upload_dir": "Give the URI as storage_path.",
 }

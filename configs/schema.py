@@ -9,11 +9,21 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from headrace.configs.sections import AtariSettings, EvaluationSettings, OptimizerSettings, ReplaySettings, Section
+from headrace.configs.sections import (
+    AtariSettings,
+    DemonstrationSettings,
+    EvaluationSettings,
+    OptimizerSettings,
+    ReplaySettings,
+    Section,
+)
 from headrace.configs.values import (
+    Augmentation,
+    Callbacks,
     Count,
     FragmentLength,
     Gpus,
+    InfoMetrics,
     NonNegative,
     NStepOrRange,
     Positive,
@@ -23,6 +33,7 @@ from headrace.configs.values import (
     Tau,
     Wrapper,
 )
+from headrace.imports import is_import_path
 
 VectorizeMode = Annotated[
     Literal["SYNC", "ASYNC", "VECTOR_ENTRY_POINT"],
@@ -36,7 +47,9 @@ Filter = Annotated[
 
 class Settings(Section):
     run: ClassVar[str]
-    action_kinds: ClassVar[tuple[str, ...]]  # of "discrete" and "continuous"
+    implementation: ClassVar[str]  # the import path of the algorithm's class
+    action_kinds: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
+    imported: ClassVar[bool] = True  # if not, the algorithm's own keys are unknown
     ape_x: ClassVar[bool] = False
 
     seed: Count | None = None
@@ -77,6 +90,8 @@ class Settings(Section):
     """The learner's. Unset: one if there is one. Above 1: each batch is split over them."""
     fake_gpus: bool = Field(False, alias="_fake_gpus")
     """Virtual CPU devices stand in for the GPUs."""
+    compute_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the learner's hidden dense and convolution layers. Weights, outputs, losses and acting stay `float32`."""
 
     rollout_fragment_length: FragmentLength = "auto"
     """Without `training_intensity`, there is one update for this many steps of every env. `auto`: `n_step`."""
@@ -109,6 +124,11 @@ class Settings(Section):
     """The env steps that it takes."""
     store_buffer_in_checkpoints: bool = True
     """Checkpoints hold the replay."""
+    demonstrations: DemonstrationSettings = DemonstrationSettings()
+    augmentation: Augmentation = None
+    """Changes each batch on the learner: `random_shift` for images, or a function of your own as `module:name`."""
+    augmentation_config: dict[str, Any] = {}
+    """Its arguments. `random_shift` takes `pad`, the most pixels to shift by, which is 4 unless set."""
 
     metrics_num_episodes_for_smoothing: PositiveCount = 100
     """Episodes in the mean return."""
@@ -118,6 +138,12 @@ class Settings(Section):
     """It also lasts at least this many trained transitions."""
     min_time_s_per_iteration: NonNegative | None = None
     """It also lasts at least this many seconds. With `num_env_runners: 0` the default is none."""
+    info_metrics: InfoMetrics = None
+    """By key of `info`, an episode's `last`, `sum`, `mean`, `min` or `max`. Unset: each number in its last `info`."""
+    callbacks: Callbacks = None
+    """A class with `on_episode_end`, `on_train_result` or both, as `module:Name`."""
+    profile: bool = False
+    """Write `trace.json`, a timeline of every role's work."""
 
     evaluation_interval: Count | None = None
     """Iterations between evaluations."""
@@ -169,6 +195,21 @@ class Settings(Section):
         """By key, the import paths of the user's networks."""
         paths = {f"{name}.custom_model": getattr(section, "custom_model", None) for name, section in self}
         return {key: path for key, path in paths.items() if path}
+
+    @property
+    def own_code(self) -> dict[str, str]:
+        """By key, the import paths of all the user's code that the learner runs."""
+        paths = {"run": self.run, "augmentation": self.augmentation or ""}
+        return {key: path for key, path in paths.items() if is_import_path(path)} | self.custom_models
+
+    @property
+    def real_gpus(self) -> float:
+        """Those that the config asks for."""
+        return 0 if self.fake_gpus else self.num_gpus or 0
+
+    @property
+    def demonstrations_per_batch(self) -> int:
+        return round(self.demonstrations.share * self.train_batch_size) if self.demonstrations.source else 0
 
     @property
     def n_steps(self) -> tuple[int, int]:

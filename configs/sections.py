@@ -16,6 +16,7 @@ from headrace.configs.values import (
     Positive,
     PositiveCount,
     Share,
+    Sources,
 )
 
 
@@ -45,6 +46,10 @@ class NetworkSettings(EncoderSettings):
     """More layers, after all others."""
     post_fcnet_activation: Activation = "relu"
     """After each of those layers."""
+
+
+class WideNetwork(NetworkSettings):
+    fcnet_hiddens: list[PositiveCount] = [1024, 1024]
 
 
 class AtariSettings(Section):
@@ -185,6 +190,24 @@ class EvaluationSettings(Section):
 
 class SamplingEvaluation(EvaluationSettings):
     explore: bool = True
+
+
+class DemonstrationSettings(Section):
+    source: Sources = []
+    """An `.npz` file, a run or checkpoint directory, `minari:ID` or a Minari dataset's folder; or a list of them."""
+    share: Annotated[NonNegative, Field(lt=1)] = 0.0
+    """Of every batch, drawn from a table that is never evicted. 0: they fill the replay at the start instead."""
+
+
+class WandbSettings(Section):
+    project: str | None = None
+    """Also log every result to this Weights & Biases project."""
+    entity: str | None = None
+    """Its user or team."""
+    group: str | None = None
+    """Unset: the experiment's name, with its grid values other than the seed."""
+    mode: Literal["online", "offline"] | None = None
+    """`online` or `offline`. Unset: as `WANDB_MODE` says, or else online."""
 
 
 class CheckpointSettings(Section):

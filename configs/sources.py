@@ -19,7 +19,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | AlgorithmConfig
 
 EXPERIMENT_KEYS = (
     *("env", "run", "stop", "config", "num_samples", "checkpoint_config", "max_failures"),
-    *("storage_path", "restore", "time_budget_s", "failure_config"),
+    *("storage_path", "restore", "time_budget_s", "failure_config", "wandb"),
 )
 RLLIB_EXPERIMENT_KEYS = (
     *rllib_keys.EXPERIMENT_ALIASES,

@@ -17,10 +17,12 @@ from headrace.errors import suggestion
 def result_key(written: str, origin: Origin, settings: Settings | None, findings: Findings) -> str | None:
     """Today's name for a result key, if this run will have it."""
     key = metrics.newest_name(written)
-    if key not in metrics.METRICS + metrics.EVALUATION_METRICS:
+    if key.startswith(metrics.CUSTOM_GROUPS[:2]) and not key.endswith(("_mean", "_min", "_max")):
+        findings.problem(origin, f"is not a result key. Did you mean {key}_mean?")
+    elif key not in metrics.METRICS + metrics.EVALUATION_METRICS and not key.startswith(metrics.CUSTOM_GROUPS):
         hint = suggestion(key, metrics.METRICS + metrics.EVALUATION_METRICS) or suggestion(key, metrics.OLDER_NAMES)
         findings.problem(origin, "is not a result key." + (hint or f" Choose from {', '.join(metrics.METRICS)}."))
-    elif key in metrics.EVALUATION_METRICS and settings and not settings.evaluation_interval:
+    elif key.startswith("evaluation/") and settings and not settings.evaluation_interval:
         findings.problem(origin, "will never have a value. Set evaluation_interval.")
     else:
         return key

@@ -16,14 +16,25 @@ from headrace.configs.schema import Settings
 from headrace.errors import suggestion
 
 _MODELS = ("model", "model_config", "q_model_config", "policy_model_config")
-_USERS_OWN = ("env_config", "custom_model_config", "custom_resources_per_env_runner")
+_USERS_OWN = (
+    "env_config",
+    "custom_model_config",
+    "custom_resources_per_env_runner",
+    "augmentation_config",
+    "info_metrics",
+)
 
 
 def resolve_settings(kind: type[Settings], layers: list[Layer], findings: Findings) -> tuple[Settings | None, Origins]:
     """The settings, or None if there are problems, and where each key came from."""
     entries = Entries(findings)
     for rank, layer in enumerate(layers):
-        entries.read(legacy.without_leftovers(layer, findings), rank, _new_name, partial(_set_aside, kind, findings))
+        entries.read(
+            legacy.without_leftovers(layer, findings),
+            rank,
+            partial(_new_name, kind),
+            partial(_set_aside, kind, findings),
+        )
     legacy.rewrite(entries, kind)
     values = entries.nested()
     if values.get("num_env_runners", kind.model_fields["num_env_runners"].default) == 0:
@@ -66,7 +77,9 @@ def _listed_as(path: KeyPath) -> str:
     return dotted(path[1:] if len(path) > 1 and path[0] == "evaluation_config" else path)
 
 
-def _new_name(path: KeyPath) -> KeyPath:
+def _new_name(kind: type[Settings], path: KeyPath) -> KeyPath:
+    if path in keys_of(kind):
+        return path
     if path[0] in _MODELS and len(path) > 1:
         return (path[0], *path_of(new)[1:]) if (new := rllib_keys.ALIASES.get(_listed_as(path))) else path
     return path_of(rllib_keys.ALIASES[dotted(path)]) if dotted(path) in rllib_keys.ALIASES else path
@@ -82,6 +95,8 @@ def _set_aside(kind: type[Settings], findings: Findings, path: KeyPath, value: A
     if type(value) is int and value == rllib_keys.UNSET and _is_retired(name, origin):
         findings.notice(origin, "is -1, which is how RLlib leaves a retired key unset.")
         return True
+    if path == ("callbacks",) and (not value or _is_default(value)):
+        return value is not None  # null may switch the file's off
     if known:
         # An empty section, as YAML reads one whose lines are all commented out.
         return value is None and (path[-1] in _USERS_OWN or any(key[:-1] == path for key in keys_of(kind)))
@@ -90,6 +105,8 @@ def _set_aside(kind: type[Settings], findings: Findings, path: KeyPath, value: A
         return True
     if name == "multiagent" and not value:
         return True
+    if not kind.imported:
+        return True  # it may be one of the algorithm's own
     if matches(dotted(path), rllib_keys.UNUSED_BY.get(kind.run, "")):
         findings.notice(origin, f"has no effect: as in RLlib, {kind.run} does not use it.")
         return True

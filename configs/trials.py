@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from headrace.configs import grids
@@ -26,6 +27,7 @@ class Overrides:
     env: str | None = None
     run: str | None = None
     experiment: str | None = None
+    imports_code: bool = True
 
 
 def load_experiments(source: ConfigSource, overrides: Overrides | None = None) -> list[Experiment]:
@@ -38,14 +40,14 @@ def load_experiments(source: ConfigSource, overrides: Overrides | None = None) -
         places = {overrides.experiment: places[overrides.experiment]}
 
     unsupported, findings, directory = Findings(), Findings(), path.resolve().parent if path else None
-    grid_points = {name: _grid_points(document, at, overrides, findings) for name, at in places.items()}
+    grid_points = {name: _grid_points(document, at, directory, overrides, findings) for name, at in places.items()}
     _check_count(sum(count for count, _ in grid_points.values()), document)
     trials: list[Experiment] = []
     for name, (_, points) in grid_points.items():
         settings: list[tuple[Experiment, dict[str, Any]]] = []
         for written, chosen in points:
             algorithm_of(written, unsupported)
-            if experiment := resolve(name, written, directory, own := Findings()):
+            if experiment := resolve(name, written, own := Findings()):
                 settings.append((experiment, chosen))
             findings.problems += own.problems
         settings = _distinct(settings)
@@ -57,7 +59,7 @@ def load_experiments(source: ConfigSource, overrides: Overrides | None = None) -
 
 
 def _grid_points(
-    document: Document, at: KeyPath, overrides: Overrides, findings: Findings
+    document: Document, at: KeyPath, directory: Path | None, overrides: Overrides, findings: Findings
 ) -> tuple[int, Iterator[tuple[Written, dict[str, Any]]]]:
     """How many there are, and each with the values that its grids gave it."""
     spec = document.data[at[0]] if at else document.data
@@ -77,7 +79,17 @@ def _grid_points(
         return 0, iter(())
     points = (
         (
-            Written(resolved[0], where, bare, resolved[1:], stops, overrides.env, overrides.run),
+            Written(
+                resolved[0],
+                where,
+                bare,
+                resolved[1:],
+                stops,
+                overrides.env,
+                overrides.run,
+                directory,
+                overrides.imports_code,
+            ),
             {origin(path).key: value for path, value in chosen.items()},
         )
         for resolved, chosen in grids.combinations(tree, axes)
@@ -94,7 +106,7 @@ def _distinct(settings: list[tuple[Experiment, dict[str, Any]]]) -> list[tuple[E
     """A grid over a key that is ignored or overridden would only repeat a trial."""
     kept: dict[str, tuple[Experiment, dict[str, Any]]] = {}
     for experiment, chosen in settings:
-        identity = experiment.env, experiment.settings, experiment.stop, experiment.options
+        identity = experiment.env, experiment.settings.run, experiment.settings, experiment.stop, experiment.options
         kept.setdefault(repr(identity), (experiment, chosen))
     if len(kept) == len(settings):
         return settings

@@ -1,9 +1,10 @@
 """The types of config values, each with one plain message for a value that does not fit."""
 
 from itertools import pairwise
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, TypeAdapter, WrapValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, StrictBool, TypeAdapter, WrapValidator
 
 from headrace.imports import is_import_path
 
@@ -83,6 +84,25 @@ ImportPath = Annotated[str, AfterValidator(_import_path)]
 Wrapper = Annotated[
     ImportPath | Annotated[dict[ImportPath, dict[str, Any] | None], Field(min_length=1, max_length=1)],
     described("a list of module:Name, or of {module:Name: {argument: value}}"),
+]
+Augmentation = Annotated[
+    Literal["random_shift"] | ImportPath | None, described("random_shift, or a function as my_module:my_function")
+]
+Callbacks = Annotated[
+    ImportPath | type | None,
+    described("a class, or its import path such as my_module:MyCallbacks"),
+    PlainSerializer(lambda each: f"{each.__module__}:{each.__qualname__}" if isinstance(each, type) else each),
+]
+InfoMetrics = Annotated[
+    dict[str, Literal["last", "sum", "mean", "min", "max"]] | None,
+    BeforeValidator(lambda names: dict.fromkeys(map(str, names), "last") if isinstance(names, list) else names),
+    described("a list of keys of info, or a mapping from each to last, sum, mean, min or max"),
+]
+Location = Annotated[str, BeforeValidator(lambda path: str(path) if isinstance(path, PurePath) else path)]
+Sources = Annotated[
+    list[Annotated[Location, Field(min_length=1)]],
+    BeforeValidator(lambda given: [] if given is None else given if isinstance(given, list | tuple) else [given]),
+    described("a path or minari:ID, or a list of them"),
 ]
 THRESHOLD: TypeAdapter[float] = TypeAdapter(Real)
 

@@ -12,10 +12,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+from pydantic import ValidationError
+
+from headrace import imports
 from headrace.buffer.contents import Contents
 from headrace.buffer.storage import load_shard
 from headrace.checked_files import CheckedFiles, Damaged
-from headrace.configs.algorithms import ALGORITHMS
+from headrace.configs.own_algorithms import settings_class
 from headrace.configs.schema import Settings
 from headrace.errors import HeadraceError, InputError, RunError
 from headrace.messages import Tally
@@ -23,9 +27,10 @@ from headrace.moments import Moments
 from headrace.places import Location, is_remote, place, remove_tree, sync_folder, write_durably
 from headrace.specs import Specs
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 LEARNER, POLICY, FILTER = "learner.safetensors", "policy.safetensors", "filter.safetensors"
+NORMALISER = "normaliser.safetensors"  # in place of the filter, where there is only a policy
 
 T = TypeVar("T")
 log = logging.getLogger("headrace")
@@ -42,8 +47,17 @@ class Checkpoint:
 
     @property
     def settings(self) -> Settings:
-        config = {key: value for key, value in self.manifest["config"].items() if key != "env"}
-        return ALGORITHMS[self.manifest["run"]].model_validate(config)
+        """Imports the algorithm, if it is the user's own. The callbacks belonged to the training, and are left out."""
+        config = {key: value for key, value in self.manifest["config"].items() if key not in ("env", "callbacks")}
+        if imports.is_import_path(run := self.manifest["run"]):
+            imports.look_in(self.manifest["source_directory"])
+        try:
+            return settings_class(run).model_validate(config)
+        except imports.NotFound as error:
+            raise InputError(f"{self.path}: run: {error}") from None
+        except ValidationError as errors:
+            keys = ", ".join(".".join(map(str, error["loc"])) for error in errors.errors())
+            raise InputError(f"{self.path}: the Settings of {run} no longer take the saved {keys}.") from None
 
     @property
     def specs(self) -> Specs:
@@ -51,6 +65,21 @@ class Checkpoint:
 
     def shards(self) -> list[Contents]:
         return [load_shard(entry, self.files, self.specs) for entry in self.manifest["replay"]]
+
+    def replay(self) -> list[Contents]:
+        if not self.manifest["replay"]:
+            reason = "store_buffer_in_checkpoints was false" if self.resumable else "it is only a policy"
+            raise InputError(f"{self.path}: holds no replay, since {reason}.")
+        return self.shards()
+
+    @property
+    def resumable(self) -> bool:
+        return LEARNER in self.files.listing
+
+    def normaliser(self) -> np.ndarray | None:
+        if NORMALISER in self.files.listing:
+            return self.files.read_arrays(NORMALISER)["normaliser"]
+        return moments.normaliser() if (moments := self.moments()) else None
 
     def moments(self) -> Moments | None:
         if FILTER not in self.files.listing:

@@ -25,6 +25,7 @@ Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", he
 Stops = Annotated[list[str] | None, typer.Option("--stop", metavar="KEY=VALUE", help="Set a stop condition. Repeats.")]
 Env = Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium id or module:Name, in place of the file's.")]
 Run = Annotated[str | None, typer.Option(metavar="ALGORITHM", help="The algorithm, in place of the file's.")]
+Saved = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or one of its checkpoints.")]
 Name = Annotated[str | None, typer.Option("--experiment", metavar="NAME", help="One experiment of several in a file.")]
 
 
@@ -40,6 +41,7 @@ def train(
     address: Annotated[
         str | None, typer.Option(metavar="ADDR", help="A Ray cluster to join: auto, or HOST:PORT.")
     ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Write trace.json, a timeline of every role.")] = False,
     sets: Sets = None,
     stops: Stops = None,
     env: Env = None,
@@ -50,7 +52,8 @@ def train(
     from headrace.configs.trials import Overrides
     from headrace.run.launch import launch
 
-    launch(config, output, resume, address, Overrides(sets or (), stops or (), env, run, name))
+    sets = [*(sets or ()), *["profile=true"] * profile]
+    launch(config, output, resume, address, Overrides(sets, stops or (), env, run, name))
 
 
 @app.command()
@@ -69,7 +72,7 @@ def check(
     from headrace.run.check import describe
 
     with _stdout_kept_clean():
-        experiments = load_experiments(config, Overrides(sets or (), stops or (), env, run, name))
+        experiments = load_experiments(config, Overrides(sets or (), stops or (), env, run, name, not no_env))
         trials = [describe(experiment, with_env=not no_env) for experiment in experiments]
     for notice in dict.fromkeys(notice for trial in trials for notice in trial["notices"]):
         print(f"Notice: {notice}", file=sys.stderr)
@@ -78,21 +81,58 @@ def check(
 
 @app.command()
 def evaluate(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or one of its checkpoints.")],
+    run: Saved,
     episodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many to play.")] = 10,
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, metavar="N", help="For the env.")] = 0,
     env: Annotated[str | None, typer.Option(metavar="ID", help="An id or module:Name, in place of the run's.")] = None,
+    video: Annotated[str | None, typer.Option(metavar="FILE", help="Film them: .mp4, .webm or .gif.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Play a saved policy greedily, and report its unclipped returns."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    from headrace.run.evaluate import evaluate as play
+    from headrace.tools.evaluate import evaluate as play
 
     with _stdout_kept_clean():
-        played = play(run, episodes, seed, env)
+        played = play(run, episodes, seed, env, video)
     returns = played["episode_returns"]
     spread = f"in {episodes} episodes, from {min(returns):g} to {max(returns):g}"
     print(json.dumps(played) if as_json else f"Mean return {played['episode_return_mean']:.2f} {spread}.")
+
+
+@app.command()
+def export(
+    run: Saved,
+    output: Annotated[str, typer.Option(metavar="FILE", help="FILE.onnx for the policy, FILE.npz for the replay.")],
+) -> None:
+    """Write a run's policy as an ONNX model, or its replay as arrays."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    from headrace.tools.export import export as write
+
+    with _stdout_kept_clean():
+        written = write(run, output)
+    print(f"{output}: {written}")
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run directories, or a sweep's.")],
+    output: Annotated[str, typer.Option(metavar="FILE", help="A .png, .svg or .pdf file.")],
+    metric: Annotated[str, typer.Option(metavar="KEY", help="A result key.")] = "env_runners/episode_return_mean",
+) -> None:
+    """Draw the return against env steps and against time, with seeds grouped."""
+    from headrace.tools.plot import plot as draw
+
+    draw(runs, output, metric)
+
+
+@app.command()
+def doctor() -> None:
+    """Check this machine and this installation. Exits with 1 if there is a fault."""
+    from headrace.tools.doctor import extras, findings
+
+    found = list(findings())
+    print(*found, *extras(), sep="\n")
+    raise typer.Exit(int(any(finding.remedy for finding in found)))
 
 
 @app.command("list")
@@ -102,7 +142,7 @@ def list_configs() -> None:
 
     for name, path in shipped_configs().items():
         summary = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        print(f"{name:<20}{summary}")
+        print(f"{name:<22}{summary}")
 
 
 def main() -> None:

@@ -1,10 +1,13 @@
 """The errors that Headrace raises on purpose. The command line prints them without its own traceback."""
 
 import difflib
+import json
+import shlex
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote, urlsplit
 
 
 class HeadraceError(Exception):
@@ -47,4 +50,22 @@ def suggestion(wrong: Any, choices: Iterable[str]) -> str:
 
 
 def needs_extra(what: str, extra: str) -> str:
-    return f'{what} needs the {extra} extra. In Headrace\'s checkout, run: pip install ".[{extra}]"'
+    return f"{what} needs the {extra} extra. Run: {install_command(extra)}"
+
+
+def install_command(extra: str) -> str:
+    """Headrace is on no registry, so the command names where this copy came from."""
+    from importlib import metadata
+
+    try:
+        origin = json.loads(metadata.distribution("headrace").read_text("direct_url.json") or "{}")
+    except (metadata.PackageNotFoundError, ValueError):
+        origin = {}
+    url = urlsplit(origin.get("url", ""))
+    if "vcs_info" in origin:
+        source = f"{origin['vcs_info']['vcs']}+{url.geturl()}@{origin['vcs_info']['commit_id']}"
+        return f"pip install {shlex.quote(f'headrace[{extra}] @ {source}')}"
+    if url.scheme == "file" and Path(path := unquote(url.path)).exists():
+        editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
+        return f"pip install {editable}{shlex.quote(f'{path}[{extra}]')}"
+    return f'pip install ".[{extra}]" (in Headrace\'s checkout)'

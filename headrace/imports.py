@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from headrace.errors import UserCodeError, suggestion
+from headrace.errors import InputError, UserCodeError, needs_extra, suggestion
 
 
 class NotFound(ValueError):
@@ -45,6 +45,14 @@ def import_module(name: str, wanted_for: str) -> ModuleType:
                 "in the working directory."
             ) from None
         raise UserCodeError.of(error, f"importing {name}") from error
+
+
+def import_extra(module: str, what: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        cause = "" if error.name == module.partition(".")[0] else f"\n({error})"
+        raise InputError(needs_extra(what, extra) + cause) from None
 
 
 def find(path: str) -> Any:

@@ -5,6 +5,7 @@ runner --Fragment--> replay --Block--> learner --Report--> replay --Grant--> run
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ class Fragment(NamedTuple):
     rows_elsewhere: int | None = None  # set, in place of the records, once another shard has stored them
     env_s: float = 0.0
     inference_s: float = 0.0
+    ended_at: float = 0.0  # by the wall clock, like every moment in a trace
+    episode_metrics: Sequence[dict[str, float]] = ()  # of the episodes that have any
 
 
 class Block(NamedTuple):
@@ -42,6 +45,16 @@ class Block(NamedTuple):
     discount: np.ndarray
     weight: np.ndarray
     id: np.ndarray
+    extras: tuple[np.ndarray, ...] = ()  # as in `Specs.extras`, of the step that has the action
+
+    @classmethod
+    def combined(cls, blocks: Sequence["Block"], combine: Callable[..., np.ndarray]) -> "Block":
+        """Each array is `combine` of that array in all the blocks."""
+        fields: list[Any] = [
+            tuple(map(combine, *parts)) if isinstance(parts[0], tuple) else combine(*parts)
+            for parts in zip(*blocks, strict=True)
+        ]
+        return cls(*fields)
 
 
 class Batch(NamedTuple):
@@ -54,6 +67,29 @@ class Batch(NamedTuple):
     next_obs: Any
     weight: Any
     id: Any = None
+
+
+class TrainBatch(NamedTuple):
+    """A batch as an algorithm gets it. Observations are tuples of leaves, each [batch, frame stack, ...]."""
+
+    obs: Any
+    action: Any
+    reward: Any
+    discount: Any
+    next_obs: Any
+    weight: Any
+    extras: Mapping[str, Any] = {}
+    is_demonstration: Any = None  # per row, whether it is of the demonstrations' fixed share
+
+
+class Span(NamedTuple):
+    """A stretch of one role's work."""
+
+    role: str
+    name: str
+    ended_at: float
+    seconds: float
+    details: dict[str, float]
 
 
 class Draw(NamedTuple):
@@ -96,6 +132,8 @@ class Report(NamedTuple):
     waited_s: float
     compilations: int
     transfer_s: float = 0.0  # from the block's arrival until it was on the device
+    transferred_at: float = 0.0
+    ended_at: float = 0.0
 
 
 class Grant(NamedTuple):
@@ -118,6 +156,7 @@ class Status:
     env_steps: int = 0
     episodes: int = 0
     recent_episodes: list[tuple[float, int]] = field(default_factory=list)
+    recent_metrics: list[dict[str, float]] = field(default_factory=list)
     lag_sum: int = 0  # over env steps
     lag_max: int = 0
     updates: int = 0

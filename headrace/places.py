@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import unquote, urlsplit
@@ -47,6 +50,28 @@ def replace_contents(path: Path, data: bytes) -> None:
     write_durably(draft, data)
     if draft != path:
         draft.replace(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A place to write a local file in, with the same suffix. It becomes `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder:
+        yield Path(folder, path.name)
+        Path(folder, path.name).replace(path)
+
+
+@contextmanager
+def output_file(location: Location, option: str, suffixes: Sequence[str]) -> Iterator[Path]:
+    """`replacing`, for a file that a command was told to write."""
+    path = Path(os.path.expanduser(location))
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"{option}: {location} must be a file whose name ends in {' or '.join(suffixes)}.")
+    try:
+        with replacing(path) as draft:
+            yield draft
+    except OSError as error:
+        raise InputError(f"{option}: {location} cannot be written: {error.strerror or error}.") from None
 
 
 def remove_tree(path: Path) -> None:

@@ -48,6 +48,5 @@ def inference_of(checkpoint: Checkpoint) -> Inference:
     except imports.NotFound as error:
         raise InputError(f"{checkpoint.path}: custom_model: {error}") from None
     inference.load_arrays(checkpoint.files.read_arrays(POLICY))
-    if moments := checkpoint.moments():
-        inference.load_normaliser(moments.normaliser())
+    inference.load_normaliser(checkpoint.normaliser())
     return inference

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,7 @@ class LeafSpec:
     classes: tuple[int, ...] = ()  # per element, when the elements are categories
     starts: tuple[int, ...] = ()  # per element, the first category
     scale: float = 1.0  # brings bytes into [0, 1]
+    narrowed: bool = field(default=False, compare=False)  # the env's are float64
 
     @property
     def name(self) -> str:
@@ -143,6 +144,7 @@ class Specs:
     leaves: tuple[LeafSpec, ...]
     action: ActionSpec
     mask: int | None = None  # the leaf that says which actions are legal
+    extras: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the algorithm's own fields of a step: name and shape
 
     @cached_property
     def filtered(self) -> tuple[int, ...]:
@@ -158,12 +160,18 @@ class Specs:
         return tuple(f"obs{index}" for index in range(len(self.leaves)))
 
     @cached_property
+    def extra_fields(self) -> dict[str, str]:
+        """By an extra's name, its field of a record."""
+        return {name: f"extra{index}" for index, (name, _) in enumerate(self.extras)}
+
+    @cached_property
     def record(self) -> np.dtype:
         """One observation and how it came about. `back` is the distance to its episode's previous record."""
         header = [("reward", "float32"), ("back", "uint32"), ("kind", "uint8")]
         action = [("action", self.action.stored_dtype, self.action.shape)]
-        obs = [(field, leaf.dtype, leaf.shape) for field, leaf in zip(self.obs_fields, self.leaves, strict=True)]
-        return np.dtype([*header, *action, *obs], align=True)
+        obs = [(name, leaf.dtype, leaf.shape) for name, leaf in zip(self.obs_fields, self.leaves, strict=True)]
+        extras = [(self.extra_fields[name], "float32", shape) for name, shape in self.extras]
+        return np.dtype([*header, *action, *obs, *extras], align=True)
 
     def nest(self, arrays: Sequence[Any]) -> Any:
         """Put leaves back into the dicts and tuples that they came from."""
@@ -178,7 +186,8 @@ class Specs:
             return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
 
         leaves = tuple(LeafSpec(**tupled(leaf)) for leaf in data["leaves"])
-        return cls(leaves, ActionSpec(**tupled(data["action"])), data["mask"])
+        extras = tuple((name, tuple(shape)) for name, shape in data.get("extras", ()))  # format 1 has none
+        return cls(leaves, ActionSpec(**tupled(data["action"])), data["mask"], extras)
 
 
 def _nest(entries: list[tuple[tuple[str | int, ...], Any]]) -> Any:

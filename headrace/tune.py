@@ -24,7 +24,7 @@ class Trainable(tune.Trainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
         settings = load_experiments(config)[0].settings
-        needs = Needs.of(settings, 0 if settings.fake_gpus else settings.num_gpus or 0)
+        needs = Needs.of(settings, settings.real_gpus)
         return tune.PlacementGroupFactory([{}, *needs.bundles] if needs.runners else [needs.learner])
 
     def setup(self, config: dict[str, Any]) -> None:

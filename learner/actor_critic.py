@@ -1,5 +1,6 @@
-"""The networks of SAC, DDPG and TD3."""
+"""The networks of the algorithms that have an actor and critics."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -19,7 +20,8 @@ class Actor(nn.Module):
     specs: Specs
     settings: NetworkSettings
     outputs: int
-    shared_encoder: EncoderSettings | None  # the critics', if the actor borrows it
+    shared_encoder: EncoderSettings | None = None  # the critics', if the actor borrows it
+    make_body: Callable[..., nn.Module] = Body
 
     @nn.compact
     def __call__(self, obs: Observation, training: bool) -> jax.Array:
@@ -27,7 +29,8 @@ class Actor(nn.Module):
             features = jax.lax.stop_gradient(Encoder(self.specs, self.shared_encoder, name="encoder")(obs, False))
         else:
             features = Encoder(self.specs, self.settings, name="encoder")(obs, training)
-        return MLP((), "linear", self.outputs, name="head")(Body(self.specs, self.settings, name="body")(features))
+        features = self.make_body(self.specs, self.settings, name="body")(features, None, training)
+        return MLP((), "linear", self.outputs, name="head")(features)
 
 
 class Critics(nn.Module):
@@ -35,13 +38,15 @@ class Critics(nn.Module):
     settings: NetworkSettings
     count: int
     outputs: int = 1
+    make_body: Callable[..., nn.Module] = Body
 
     @nn.compact
     def __call__(self, obs: Observation, action: jax.Array | None, training: bool) -> jax.Array:
         """[critics, batch, outputs]. A loop, because on a CPU batched matrix products are slower."""
         features = Encoder(self.specs, self.settings, name="encoder")(obs, training)
-        bodies = [Body(self.specs, self.settings, name=f"body{index}")(features, action) for index in range(self.count)]
-        return jnp.stack([MLP((), "linear", self.outputs, name=f"head{i}")(body) for i, body in enumerate(bodies)])
+        bodies = [self.make_body(self.specs, self.settings, name=f"body{index}") for index in range(self.count)]
+        heads = [MLP((), "linear", self.outputs, name=f"head{index}") for index in range(self.count)]
+        return jnp.stack([head(body(features, action, training)) for body, head in zip(bodies, heads, strict=True)])
 
 
 def with_model(network: NetworkSettings, settings: ActorCriticSettings) -> NetworkSettings:

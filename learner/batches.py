@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from headrace.configs.schema import Settings
-from headrace.messages import Batch, Block
+from headrace.messages import Block, TrainBatch
 from headrace.moments import Moments
 from headrace.specs import Specs
 
@@ -41,7 +41,8 @@ def blank_block(specs: Specs, frames_per_row: int) -> Block:
     frames = tuple(np.zeros((0, frames_per_row, *leaf.shape), leaf.dtype) for leaf in specs.leaves)
     action = np.zeros((0, *specs.action.shape), specs.action.stored_dtype)
     number = np.zeros(0, np.float32)
-    return Block(frames, np.zeros(0, np.uint8), action, number, number, number, np.zeros(0, np.int64))
+    extras = tuple(np.zeros((0, *shape), np.float32) for _, shape in specs.extras)
+    return Block(frames, np.zeros(0, np.uint8), action, number, number, number, np.zeros(0, np.int64), extras)
 
 
 def blank_normaliser(settings: Settings, specs: Specs) -> np.ndarray | None:
@@ -62,7 +63,7 @@ def normalised(obs: Sequence[Any], normaliser: Any, specs: Specs) -> tuple[Any, 
     return tuple(leaves)
 
 
-def to_batch(block: Block, specs: Specs, frame_stack: int, normaliser: Any = None) -> Batch:
+def to_batch(block: Block, specs: Specs, frame_stack: int, normaliser: Any = None) -> TrainBatch:
     """Stack and filter the frames, and put actions in the agent's terms. Traced, so it happens on the device."""
 
     def next_stack(frames: jax.Array) -> jax.Array:
@@ -74,4 +75,6 @@ def to_batch(block: Block, specs: Specs, frame_stack: int, normaliser: Any = Non
     leaves = normalised(block.frames, normaliser, specs)
     obs = tuple(frames[:, :frame_stack] for frames in leaves)
     next_obs = tuple(next_stack(jnp.asarray(frames)) for frames in leaves)
-    return Batch(obs, specs.action.from_env(block.action), block.reward, block.discount, next_obs, block.weight)
+    action, extras = specs.action.from_env(block.action), dict(zip(specs.extra_fields, block.extras, strict=True))
+    none = np.zeros(len(block.reward), bool)
+    return TrainBatch(obs, action, block.reward, block.discount, next_obs, block.weight, extras, none)

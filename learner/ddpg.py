@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from headrace.configs.algorithms import DDPGSettings
+from headrace.configs.algorithms import DDPGSettings, TD3Settings
 from headrace.configs.sections import NetworkSettings
 from headrace.learner.actor_critic import ADAM_EPS, Actor, Critics, borrow_encoder, published, with_model
 from headrace.learner.algorithm import Clock, Metrics
 from headrace.learner.encoders import Observation, blank_observation
 from headrace.learner.networks import Network
 from headrace.learner.optimizer import Adam, sync_target
-from headrace.messages import Batch
+from headrace.messages import TrainBatch
 from headrace.specs import Specs
 
 
@@ -28,6 +28,8 @@ class State(NamedTuple):
 
 
 class DDPG:
+    Settings: Any = DDPGSettings
+
     def __init__(self, settings: DDPGSettings, specs: Specs) -> None:
         self.settings = settings
         self.specs = specs
@@ -58,12 +60,12 @@ class DDPG:
     def act(self, weights: Any, obs: Observation, key: jax.Array | None) -> jax.Array:
         return jnp.tanh(self.actor(weights["actor"], obs))
 
-    def priorities(self, weights: Any, batch: Batch) -> jax.Array:
+    def priorities(self, weights: Any, batch: TrainBatch) -> jax.Array:
         # Runners hold no target networks, so the online ones stand in for them.
         q_t = self.critics(weights["critics"], batch.obs, batch.action)[0, :, 0]
         return jnp.abs(q_t - self.target(weights["actor"], weights["critics"], batch, None))
 
-    def update(self, state: State, batch: Batch, key: jax.Array, clock: Clock) -> tuple[State, jax.Array, Metrics]:
+    def update(self, state: State, batch: TrainBatch, key: jax.Array, clock: Clock) -> tuple[State, jax.Array, Metrics]:
         settings = self.settings
         target_key, critic_key, actor_key = jax.random.split(key, 3)
         target_t = self.target(state.target_actor, state.target_critics, batch, target_key)
@@ -100,7 +102,7 @@ class DDPG:
         new_state = State(actor, critics, targets[0], targets[1], actor_moments, critic_moments, actor_loss)
         return new_state, jnp.abs(q_t - target_t), metrics
 
-    def target(self, actor: Any, critics: Any, batch: Batch, key: jax.Array | None) -> jax.Array:
+    def target(self, actor: Any, critics: Any, batch: TrainBatch, key: jax.Array | None) -> jax.Array:
         settings, action_tp1 = self.settings, jnp.tanh(self.actor(actor, batch.next_obs))
         if settings.smooth_target_policy and key is not None:
             noise = settings.target_noise * jax.random.normal(key, action_tp1.shape)
@@ -113,3 +115,7 @@ class DDPG:
             return 0.0
         kernels = [leaf for leaf in jax.tree.leaves(variables["params"]) if leaf.ndim > 1]
         return self.settings.l2_reg / 2 * sum(jnp.square(kernel).sum() for kernel in kernels)
+
+
+class TD3(DDPG):
+    Settings = TD3Settings

@@ -4,26 +4,31 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from headrace.configs.schema import Settings
 from headrace.errors import RunError
+
+PINNED = "pinned_host"
 
 
 class Placement(NamedTuple):
     state: Any  # a whole copy on each device
     blocks: Any  # [updates, batch, ...], split along the batch
+    pinned: Any  # the same in page-locked host memory, from which a GPU copies while it computes; or None
     name: str
 
 
 def place_learner(settings: Settings) -> Placement:
-    devices = _devices(settings)
-    name = devices[0].device_kind
-    if len(devices) == 1:
-        return Placement(devices[0], devices[0], name)
-    mesh = Mesh(devices, ("batch",))
-    split = NamedSharding(mesh, PartitionSpec(None, "batch"))
-    return Placement(NamedSharding(mesh, PartitionSpec()), split, f"{len(devices)} x {name}")
+    first, *others = devices = _devices(settings)
+    state: Any = SingleDeviceSharding(first)
+    blocks = state
+    if others:
+        mesh = Mesh(devices, ("batch",))
+        state, blocks = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(None, "batch"))
+    pins = first.platform != "cpu" and any(memory.kind == PINNED for memory in first.addressable_memories())
+    name = f"{len(devices)} x {first.device_kind}" if others else first.device_kind
+    return Placement(state, blocks, blocks.with_memory_kind(PINNED) if pins else None, name)
 
 
 def _devices(settings: Settings) -> list[Any]:

@@ -14,8 +14,8 @@ AUTO_SHARE_OF_MAX_ENTROPY = 0.98
 
 
 class DiscreteSAC(SAC):
-    def output_sizes(self) -> tuple[int, int]:
-        return self.specs.action.size, self.specs.action.size
+    def sizes(self) -> tuple[int, int, int]:
+        return self.specs.action.size, super().sizes()[1], self.specs.action.size
 
     def act(self, weights: Any, obs: Observation, key: jax.Array | None) -> jax.Array:
         logits = legal_only(self.actor(weights["actor"], obs), obs, self.specs)

@@ -16,7 +16,7 @@ from headrace.learner.choices import legal_only, pick
 from headrace.learner.encoders import Body, Encoder, Observation
 from headrace.learner.networks import MLP
 from headrace.learner.simple_q import SimpleQ
-from headrace.messages import Batch
+from headrace.messages import TrainBatch
 from headrace.specs import Specs
 
 
@@ -41,6 +41,7 @@ class QNetwork(nn.Module):
 
 
 class DQN(SimpleQ):
+    Settings: Any = DQNSettings
     module = QNetwork
     settings: DQNSettings
 
@@ -51,7 +52,7 @@ class DQN(SimpleQ):
     def q_values(self, outputs: jax.Array) -> jax.Array:
         return outputs if self.settings.num_atoms == 1 else nn.softmax(outputs) @ self.support
 
-    def target(self, online: Any, target: Any, batch: Batch, key: jax.Array | None) -> jax.Array:
+    def target(self, online: Any, target: Any, batch: TrainBatch, key: jax.Array | None) -> jax.Array:
         """Each row's target value, or its target distribution."""
         online_key, target_key = (None, None) if key is None else jax.random.split(key)
         outputs_tp1 = self.network(target, batch.next_obs, noise=target_key)

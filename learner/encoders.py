@@ -12,7 +12,6 @@ import numpy as np
 
 from headrace import imports
 from headrace.configs.sections import EncoderSettings, NetworkSettings
-from headrace.learner.convolution import Convolution
 from headrace.learner.networks import ACTIVATIONS, KERNEL_INIT, MLP
 from headrace.specs import LeafSpec, Specs
 
@@ -60,9 +59,10 @@ class ImageEncoder(nn.Module):
         x = jnp.moveaxis(frames, (height, width), (1, 2))
         x = _floats(self.leaf, x.reshape(*x.shape[:3], -1))
         filters: Sequence[Any] = self.settings.conv_filters or default_filters(*x.shape[1:3])
-        for index, (channels, kernel, stride, *padding) in enumerate(filters):
+        convolutions = 0
+        for index, (channels, kernel, stride, *given) in enumerate(filters):
             # As in RLlib, only the last layer is unpadded.
-            valid = padding == ["valid"] if padding else index == len(filters) - 1
+            valid = given == ["valid"] if given else index == len(filters) - 1
             kernel, stride = ((each, each) if isinstance(each, int) else tuple(each) for each in (kernel, stride))
             if valid and (kernel[0] > x.shape[1] or kernel[1] > x.shape[2]):
                 raise ValueError(
@@ -73,7 +73,9 @@ class ImageEncoder(nn.Module):
                 # The same sums as a convolution, and much faster.
                 x = nn.Dense(channels, kernel_init=KERNEL_INIT)(x.reshape(len(x), -1))[:, None, None]
             else:
-                x = Convolution(channels, kernel, stride, "VALID" if valid else "SAME")(x)
+                name, padding = f"Convolution_{convolutions}", "VALID" if valid else "SAME"
+                x = nn.Conv(channels, kernel, stride, padding, kernel_init=KERNEL_INIT, name=name)(x)
+                convolutions += 1
             x = ACTIVATIONS[self.settings.conv_activation](x)
         return x.reshape(len(x), -1)
 
@@ -85,13 +87,17 @@ class Body(nn.Module):
     settings: NetworkSettings
 
     @nn.compact
-    def __call__(self, features: jax.Array, action: jax.Array | None = None) -> jax.Array:
+    def __call__(self, features: jax.Array, action: jax.Array | None = None, training: bool = False) -> jax.Array:
         model = self.settings
         if action is not None:
             features = jnp.concatenate([features, action], axis=-1)
-        if action is not None or not (model.custom_model or all(leaf.image_axes for leaf in self.specs.leaves)):
+        if self.has_fcnet(action):
             features = MLP(model.fcnet_hiddens, model.fcnet_activation, name="fcnet")(features)
         return MLP(model.post_fcnet_hiddens, model.post_fcnet_activation, name="post_fcnet")(features)
+
+    def has_fcnet(self, action: jax.Array | None) -> bool:
+        encoded = self.settings.custom_model or all(leaf.image_axes for leaf in self.specs.leaves)
+        return action is not None or not encoded
 
 
 def default_filters(height: int, width: int) -> list[tuple[Any, ...]]:

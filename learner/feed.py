@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -44,19 +44,16 @@ def to_device(tree: Any, device: Any) -> Any:
     return jax.tree.map(move, tree, is_leaf=lambda node: isinstance(node, Batch))
 
 
-class Prefetcher:
-    """Iterates over `source`, with up to `depth` of its items waiting on the device.
+class ReadAhead:
+    """Iterates over `source`, of which another thread keeps up to `depth` items waiting."""
 
-    Items are trees of NumPy, JAX or torch arrays. The source is read on another thread.
-    """
-
-    def __init__(self, source: Iterable[Any], depth: int = 2, device: Any = None) -> None:
+    def __init__(self, source: Iterable[Any], depth: int = 2) -> None:
         if depth < 1:
             raise ValueError(f"depth must be at least 1, not {depth}")
         self._ready: queue.Queue[Any] = queue.Queue(depth)
         self._room = threading.Semaphore(depth)
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._fill, args=(source, device), daemon=True, name="prefetch")
+        self._thread = threading.Thread(target=self._fill, args=(source,), daemon=True, name="prefetch")
         self._thread.start()
 
     def get(self, timeout: float) -> Any:
@@ -90,14 +87,28 @@ class Prefetcher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _fill(self, source: Iterable[Any], device: Any) -> None:
+    def _fill(self, source: Iterable[Any]) -> None:
         items = None
         while not self._closed.is_set():
             if not self._room.acquire(timeout=_POLL_S):
                 continue
             try:
                 items = items or iter(source)
-                self._ready.put(jax.block_until_ready(to_device(next(items), device)))
+                self._ready.put(next(items))
             except BaseException as error:
                 self._ready.put(_End(None if isinstance(error, StopIteration) else error))
                 return
+
+
+class Prefetcher(ReadAhead):
+    """Iterates over `source`, with up to `depth` of its items waiting on the device.
+
+    Items are trees of NumPy, JAX or torch arrays. The source is read on another thread.
+    """
+
+    def __init__(self, source: Iterable[Any], depth: int = 2, device: Any = None) -> None:
+        def moved() -> Iterator[Any]:
+            for item in source:
+                yield jax.block_until_ready(to_device(item, device))
+
+        super().__init__(moved(), depth)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from headrace.configs.schema import Settings
 from headrace.learner.algorithm import build_algorithm
 from headrace.learner.batches import blank_normaliser, for_device, normalised, padded, to_batch
+from headrace.learner.compiling import cpu_convolution_options
 from headrace.learner.numpy_replica import NoReplica, Replica
 from headrace.learner.trees import from_arrays
 from headrace.messages import Block, Published, Weights
@@ -30,7 +31,7 @@ class Inference:
         """It acts for `envs` observations at a time: greedily, or with `samples` by drawing from the policy."""
         algorithm = build_algorithm(settings, specs)
         self._specs = specs
-        self._key = np.array([seed, 0], np.uint32) if samples else None
+        self._key, self._samples = np.array([seed, 0], np.uint32), samples
         self._shapes = weight_shapes(settings, specs)
         self._weights = [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self._shapes)]
         self._normaliser = blank_normaliser(settings, specs)
@@ -48,7 +49,12 @@ class Inference:
             weights, normaliser = policy(fixed)
             return algorithm.priorities(weights, to_batch(block, specs, settings.frame_stack, normaliser))
 
-        self._act, self._priorities = jax.jit(act), jax.jit(priorities)
+        def annotate(fixed: list[Any], obs: Sequence[Any], action: Any, key: Any) -> Any:
+            weights, normaliser = policy(fixed)
+            return cast(Any, algorithm).annotate(weights, normalised(obs, normaliser, specs), action, key)
+
+        self.annotates = hasattr(algorithm, "annotate")
+        self._functions: dict[str, Any] = {"act": act, "priorities": priorities, "annotate": annotate}
         self.replica: Replica | None = None
         if not samples and envs * sum(leaf.size for leaf in self._weights) <= MAX_REPLICA_PRODUCTS:
             obs = [np.zeros((envs, settings.frame_stack, *leaf.shape), leaf.device_dtype) for leaf in specs.leaves]
@@ -60,7 +66,7 @@ class Inference:
         """Take weights as the learner publishes them."""
         parts = np.split(vector, np.cumsum([leaf.size for leaf in self._weights])[:-1])
         pairs = zip(parts, self._weights, strict=True)
-        self._weights = [part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in pairs]
+        self._weights = [part.reshape(leaf.shape).astype(leaf.dtype, copy=False) for part, leaf in pairs]
         self._changed()
 
     def load_arrays(self, arrays: dict[str, np.ndarray]) -> None:
@@ -80,18 +86,36 @@ class Inference:
         """The agent's actions for leaves of [envs, frame stack, ...]."""
         if self.replica:
             return self.replica(obs)
-        if self._key is not None:
-            # A key is any two words, and keys that differ give independent streams.
-            self._key = self._key + np.array([0, 1], np.uint32)
-        return np.asarray(self._act(self._on_cpu, tuple(obs), self._key))
+        return np.asarray(self._jitted["act"](self._on_cpu, tuple(obs), self._next_key() if self._samples else None))
+
+    def annotate(self, obs: Sequence[np.ndarray], actions: np.ndarray) -> dict[str, np.ndarray]:
+        """The algorithm's own fields for the agent's actions as they were really taken."""
+        actions = actions.astype(np.int32 if self._specs.action.discrete else np.float32)
+        return jax.device_get(self._jitted["annotate"](self._on_cpu, tuple(obs), actions, self._next_key()))
+
+    def greedy(self, obs: Sequence[jax.Array]) -> jax.Array:
+        """`act` on the present weights, to be traced."""
+        return self._functions["act"](self._fixed(), obs)
 
     def priorities(self, block: Block) -> np.ndarray:
         rows = len(block.id)
         block = padded(for_device(block, self._specs), -(-max(rows, 1) // PRIORITY_ROWS) * PRIORITY_ROWS)
         parts = [
-            self._priorities(self._on_cpu, _rows(block, start)) for start in range(0, len(block.shift), PRIORITY_ROWS)
+            self._jitted["priorities"](self._on_cpu, _rows(block, start))
+            for start in range(0, len(block.shift), PRIORITY_ROWS)
         ]
         return np.concatenate(parts)[:rows]
+
+    def _next_key(self) -> np.ndarray:
+        # A key is any two words, and keys that differ give independent streams.
+        self._key = self._key + np.array([0, 1], np.uint32)
+        return self._key
+
+    @cached_property
+    def _jitted(self) -> dict[str, Any]:
+        """Not before they are needed: a runner with a replica never starts XLA."""
+        options = cpu_convolution_options() if any(leaf.image_axes for leaf in self._specs.leaves) else None
+        return {name: jax.jit(each, compiler_options=options) for name, each in self._functions.items()}
 
     @cached_property
     def _on_cpu(self) -> list[jax.Array]:

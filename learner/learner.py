@@ -4,7 +4,6 @@ import math
 import queue
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -16,24 +15,23 @@ from headrace.learner.algorithm import build_algorithm
 from headrace.learner.batches import blank_block, blank_normaliser, for_device, padded
 from headrace.learner.compile_cache import keep_compiled_code
 from headrace.learner.devices import place_learner
-from headrace.learner.feed import Prefetcher, to_device
-from headrace.learner.fused import FusedUpdate, Outcome
-from headrace.learner.trees import from_arrays, to_arrays
+from headrace.learner.feed import ReadAhead
+from headrace.learner.fused import FusedUpdate, Inputs, Outcome
+from headrace.learner.trees import from_arrays, layout_of, to_arrays
 from headrace.messages import Block, Draw, Report, Weights
 from headrace.specs import Specs
 
 IDLE_POLL_S = 0.5
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """What stays on the host of a draw. Not a tree, so the feed leaves it alone."""
+class Ticket(NamedTuple):
+    """What stays on the host of a draw."""
 
     ids: np.ndarray
     updates: int
     env_steps: int
     normaliser: np.ndarray | None
-    transfer_s: float
+    transfer: tuple[float, float]  # how long it took, and when it ended
 
 
 class Staged(NamedTuple):
@@ -57,7 +55,7 @@ class Learner:
         self._specs = specs
         self._prioritized = settings.replay_buffer_config.prioritized
         self._block_shape = block_updates, settings.train_batch_size
-        self._fused = FusedUpdate(self.algorithm, specs, settings.frame_stack)
+        self._fused = FusedUpdate(self.algorithm, settings, specs)
         self._empty = Draw(blank_block(specs, frames_per_row), 0, 0, blank_normaliser(settings, specs))
         self._finished_at = 0.0
         self.state = self._fused.init(jax.device_put(np.array([0, seed], np.uint32), self.placement.state))
@@ -69,15 +67,15 @@ class Learner:
         return self.train(self._empty)
 
     def train(self, draw: Draw) -> Report:
-        return self._finish(self._start(self._stage(draw)))
+        return self._finish(self.start(self.stage(draw)))
 
     def serve(self, draws: Iterable[Draw], send: Callable[[Report], None]) -> None:
         """Train until the draws end. Each block is started before the one before it is reported."""
         running: Running | None = None
-        with Prefetcher(map(self._stage, draws), device=self.placement.blocks) as feed:
+        with ReadAhead(map(self.stage, draws)) as feed:
             while True:
                 try:
-                    started = self._start(feed.get(timeout=0 if running else IDLE_POLL_S))
+                    started = self.start(feed.get(timeout=0 if running else IDLE_POLL_S))
                 except queue.Empty:
                     started = None
                 except StopIteration:
@@ -92,28 +90,33 @@ class Learner:
         """Copies of the whole state and of the policy's weights. Take it only between blocks."""
         return {"learner": to_arrays(self.state), "policy": to_arrays(self.algorithm.weights(self.state.algorithm))}
 
+    def weight_layout(self) -> list[tuple[str, tuple[int, ...], str]]:
+        """The name, shape and dtype of each array in a published vector."""
+        return layout_of(self.algorithm.weights(self.state.algorithm))
+
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         # Copied on the device: on a CPU the arrays would otherwise share NumPy's memory, and not be donated.
         restored = jax.device_put(from_arrays(self.state, arrays), self.placement.state)
         self.state = jax.tree.map(jax.numpy.copy, restored)
         self.updates = int(self.state.updates)
 
-    def _stage(self, draw: Draw) -> Staged:
+    def stage(self, draw: Draw) -> Staged:
         assert draw.block is not None
         began = time.perf_counter()
         block = padded(for_device(draw.block, self._specs), math.prod(self._block_shape))
         block = jax.tree.map(lambda rows: rows.reshape(*self._block_shape, *rows.shape[1:]), block)
-        for array in jax.tree.leaves(block):
-            # No one else writes to a drawn block, and saying so lets the device share its memory.
-            array.flags.writeable = False
-        block = jax.block_until_ready(to_device(block, self.placement.blocks))
-        transfer_s = time.perf_counter() - began
-        return Staged(block, Ticket(draw.block.id, draw.updates, draw.env_steps, draw.normaliser, transfer_s))
+        # On a CPU the device shares the block's memory, to which no one else writes.
+        if self.placement.pinned:
+            block = jax.device_put(block, self.placement.pinned)
+        block = jax.block_until_ready(jax.device_put(block, self.placement.blocks))
+        timing = time.perf_counter() - began, time.time()
+        return Staged(block, Ticket(draw.block.id, draw.updates, draw.env_steps, draw.normaliser, timing))
 
-    def _start(self, staged: Staged) -> Running:
+    def start(self, staged: Staged) -> Running:
         ticket, now = staged.ticket, time.perf_counter()
-        count, env_steps = np.uint32(ticket.updates), np.float32(ticket.env_steps)
-        self.state, outcome = self._fused.run(self.state, staged.block, count, env_steps, ticket.normaliser)
+        inputs = Inputs(staged.block, np.float32(ticket.env_steps), ticket.normaliser)
+        self.state, outcome = self._fused.run(self.state, inputs, ticket.updates)
+        jax.copy_to_host_async(outcome)
         return Running(outcome, ticket, now)
 
     def _finish(self, running: Running) -> Report:
@@ -136,4 +139,6 @@ class Learner:
             )
         ids, priorities = (ticket.ids, outcome.priorities[: len(ticket.ids)]) if self._prioritized else (None, None)
         weights = Weights(self.updates, outcome.weights)
-        return Report(weights, ids, priorities, metrics, busy_s, waited_s, self._fused.compilations, ticket.transfer_s)
+        return Report(
+            weights, ids, priorities, metrics, busy_s, waited_s, self._fused.compilations, *ticket.transfer, time.time()
+        )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import flax.linen as nn
@@ -57,10 +58,12 @@ class MLP(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         for width in self.hiddens:
             x = ACTIVATIONS[self.activation](self._layer(width)(x))
-        return x if self.outputs is None else self._layer(self.outputs)(x)
+        return x if self.outputs is None else self._layer(self.outputs, jnp.float32)(x)
 
-    def _layer(self, width: int) -> nn.Module:
-        return nn.Dense(width, kernel_init=KERNEL_INIT) if self.sigma0 is None else NoisyDense(width, self.sigma0)
+    def _layer(self, width: int, dtype: Any = None) -> nn.Module:
+        if self.sigma0 is not None:
+            return NoisyDense(width, self.sigma0)
+        return nn.Dense(width, dtype=dtype, kernel_init=KERNEL_INIT)
 
 
 class Network:
@@ -80,3 +83,19 @@ class Network:
         rngs = {"noise": key, "dropout": jax.random.fold_in(key, 1)}
         outputs, state = self.module.apply(variables, *inputs, True, rngs=rngs, mutable=nn.DenyList("params"))
         return outputs, {name: state[name] for name in variables if name != "params"}
+
+
+def computing_in(dtype: str) -> AbstractContextManager[None]:
+    """While tracing under this, dense and convolution layers that name no dtype compute in this one, users' too."""
+
+    def intercept(call: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+        layer = context.module
+        if context.method_name != "__call__" or not isinstance(layer, nn.Dense | nn.Conv) or layer.dtype is not None:
+            return call(*arguments, **keywords)
+        object.__setattr__(layer, "dtype", jnp.dtype(dtype))  # modules are frozen
+        try:
+            return call(*arguments, **keywords).astype(jnp.float32)
+        finally:
+            object.__setattr__(layer, "dtype", None)
+
+    return nullcontext() if dtype == "float32" else nn.intercept_methods(intercept)

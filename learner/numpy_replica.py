@@ -57,7 +57,13 @@ class Replica:
     def _run(self, steps: list[Step]) -> None:
         registers = self._registers
         for function, sources, target in steps:
-            registers[target] = function(*[registers[source] for source in sources])
+            # Most have one or two, and building a list of arguments costs as much as a small sum.
+            if len(sources) == 2:
+                registers[target] = function(registers[sources[0]], registers[sources[1]])
+            elif len(sources) == 1:
+                registers[target] = function(registers[sources[0]])
+            else:
+                registers[target] = function(*[registers[source] for source in sources])
 
     def _add(self, closed: Any, arguments: Sequence[int]) -> list[int]:
         jaxpr = closed.jaxpr

@@ -15,11 +15,11 @@ from headrace.schedules import Schedule
 class Adam:
     """Adam after the config's clipping, with a learning rate that may follow the env steps."""
 
-    def __init__(self, rate: float | Schedule, eps: float, settings: Settings) -> None:
+    def __init__(self, rate: float | Schedule, eps: float, settings: Settings, beta1: float = 0.9) -> None:
         self._schedule = rate if isinstance(rate, list) else [(0, rate)]
         clips = {"global_norm": optax.clip_by_global_norm, "norm": _clip_each_norm, "value": optax.clip}
         self._clip = clips[settings.grad_clip_by](settings.grad_clip) if settings.grad_clip else optax.identity()
-        self._direction = optax.scale_by_adam(eps=eps)
+        self._direction = optax.scale_by_adam(b1=beta1, eps=eps)
 
     def init(self, variables: Any) -> Any:
         return self._direction.init(variables["params"])

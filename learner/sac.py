@@ -1,6 +1,7 @@
 """Soft actor-critic for continuous actions, with twin critics and a learned temperature."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -8,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from headrace.configs.algorithms import SACSettings
+from headrace.configs.algorithms import ContinuousSACSettings, SACSettings
 from headrace.learner.actor_critic import ADAM_EPS, Actor, Critics, borrow_encoder, published, with_model
 from headrace.learner.algorithm import Clock, Metrics
-from headrace.learner.encoders import Observation, blank_observation
+from headrace.learner.encoders import Body, Observation, blank_observation
 from headrace.learner.networks import Network
 from headrace.learner.optimizer import Adam, sync_target
-from headrace.messages import Batch
+from headrace.messages import TrainBatch
 from headrace.specs import Specs
 
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
@@ -32,18 +33,23 @@ class State(NamedTuple):
 
 
 class SAC:
-    def __init__(self, settings: SACSettings, specs: Specs) -> None:
+    Settings: Any = ContinuousSACSettings
+
+    def __init__(
+        self, settings: SACSettings, specs: Specs, make_body: Callable[..., nn.Module] = Body, beta1: float = 0.9
+    ) -> None:
         self.settings = settings
         self.specs = specs
         policy, q = with_model(settings.policy_model_config, settings), with_model(settings.q_model_config, settings)
-        actor_outputs, critic_outputs = self.output_sizes()
-        self.actor = Network(Actor(specs, policy, actor_outputs, q if settings.model.share_encoder else None))
-        self.critics = Network(Critics(specs, q, 2 if settings.twin_q else 1, critic_outputs))
+        actor_outputs, critics, critic_outputs = self.sizes()
+        shared = q if settings.model.share_encoder else None
+        self.actor = Network(Actor(specs, policy, actor_outputs, shared, make_body))
+        self.critics = Network(Critics(specs, q, critics, critic_outputs, make_body))
         self.actor_optimizer, self.critic_optimizer, self.alpha_optimizer = (
-            Adam(rate, ADAM_EPS, settings) for rate in (settings.actor_lr, settings.critic_lr, settings.alpha_lr)
+            Adam(rate, ADAM_EPS, settings, beta1) for rate in (settings.actor_lr, settings.critic_lr, settings.alpha_lr)
         )
 
-    def init(self, key: jax.Array) -> State:
+    def init(self, key: jax.Array) -> Any:
         actor_key, critic_key = jax.random.split(key)
         obs, action = blank_observation(self.specs, self.settings.frame_stack), self.specs.action
         critics = self.critics.init(critic_key, obs, None if action.discrete else jnp.zeros((1, action.size)))
@@ -55,51 +61,58 @@ class SAC:
     def weights(self, state: State) -> Any:
         return published(state.actor, state.critics, self.settings)
 
-    def priorities(self, weights: Any, batch: Batch) -> jax.Array:
+    def priorities(self, weights: Any, batch: TrainBatch) -> jax.Array:
         # Runners hold neither targets nor temperature, so this is the greedy policy's plain TD error.
         q_tp1, _ = self.q_values(weights["critics"], batch.next_obs, self.act(weights, batch.next_obs, None))
         q_t, _ = self.q_values(weights["critics"], batch.obs, batch.action)
         return jnp.abs(q_t - batch.reward - batch.discount * q_tp1.min(axis=0)).mean(axis=0)
 
-    def update(self, state: State, batch: Batch, key: jax.Array, clock: Clock) -> tuple[State, jax.Array, Metrics]:
+    def update(self, state: Any, batch: TrainBatch, key: jax.Array, clock: Clock) -> tuple[Any, jax.Array, Metrics]:
         key_t, key_tp1, critic_key, actor_key = jax.random.split(key, 4)
-        alpha = jnp.exp(state.log_alpha["params"])
+        critics, moments, loss, (priorities, q_mean) = self.critic_optimizer.minimise(
+            lambda critics: self.critic_loss(critics, state, batch, key_tp1, critic_key),
+            state.critics,
+            state.critic_moments,
+            clock,
+        )
+        actor = borrow_encoder(state.actor, critics, self.settings)
+        targets = sync_target(state.target_critics, critics, clock, self.settings) if state.target_critics else None
+        state = state._replace(actor=actor, critics=critics, target_critics=targets, critic_moments=moments)
+        state, metrics = self.improve_policy(state, batch.obs, key_t, actor_key, clock)
+        return state, priorities, metrics | {"critic_loss": loss, "q_mean": q_mean}
+
+    def critic_loss(self, critics: Any, state: Any, batch: TrainBatch, key_tp1: jax.Array, key: jax.Array) -> Any:
+        """The loss, the critics' new state, and each row's priority with the mean Q-value."""
         policy_tp1 = self.actor(state.actor, batch.next_obs)
         value_tp1, entropy_tp1 = self.value_and_entropy(policy_tp1, state.target_critics, batch.next_obs, key_tp1)
-        target_t = batch.reward + batch.discount * (value_tp1 + alpha * entropy_tp1)
+        target_t = batch.reward + batch.discount * (value_tp1 + alpha_of(state) * entropy_tp1)
+        q_t, network_state = self.q_values(critics, batch.obs, batch.action, key)
+        assert q_t.shape[1:] == target_t.shape, (q_t.shape, target_t.shape)
+        loss = (batch.weight * optax.huber_loss(q_t - target_t)).mean(axis=1).sum()
+        return loss, (network_state, (jnp.abs(q_t - target_t).mean(axis=0), q_t.mean()))
 
-        def critic_loss_of(critics: Any) -> tuple[jax.Array, Any]:
-            q_t, network_state = self.q_values(critics, batch.obs, batch.action, critic_key)
-            assert q_t.shape[1:] == target_t.shape, (q_t.shape, target_t.shape)
-            return (batch.weight * optax.huber_loss(q_t - target_t)).mean(axis=1).sum(), (network_state, q_t)
+    def improve_policy(
+        self, state: Any, obs: Observation, key_t: jax.Array, key: jax.Array, clock: Clock
+    ) -> tuple[Any, Metrics]:
+        """A step of the actor, and one of the temperature."""
+        alpha = alpha_of(state)
 
-        critics, critic_moments, critic_loss, q_t = self.critic_optimizer.minimise(
-            critic_loss_of, state.critics, state.critic_moments, clock
-        )
-
-        def actor_loss_of(actor: Any) -> tuple[jax.Array, Any]:
-            policy_t, network_state = self.actor.train(actor, batch.obs, key=actor_key)
-            value_t, entropy_t = self.value_and_entropy(policy_t, critics, batch.obs, key_t)
+        def loss_of(actor: Any) -> tuple[jax.Array, Any]:
+            policy_t, network_state = self.actor.train(actor, obs, key=key)
+            value_t, entropy_t = self.value_and_entropy(policy_t, state.critics, obs, key_t)
             return -jnp.mean(value_t + alpha * entropy_t), (network_state, entropy_t.mean())
 
-        actor, actor_moments, actor_loss, entropy = self.actor_optimizer.minimise(
-            actor_loss_of, borrow_encoder(state.actor, critics, self.settings), state.actor_moments, clock
-        )
-        excess = entropy - self.target_entropy(batch.obs)
+        actor, moments, loss, entropy = self.actor_optimizer.minimise(loss_of, state.actor, state.actor_moments, clock)
+        excess = entropy - self.target_entropy(obs)
         log_alpha, alpha_moments, _, _ = self.alpha_optimizer.minimise(
             lambda log_alpha: (log_alpha["params"] * excess, ({}, None)), state.log_alpha, state.alpha_moments, clock
         )
+        state = state._replace(actor=actor, actor_moments=moments, log_alpha=log_alpha, alpha_moments=alpha_moments)
+        return state, {"actor_loss": loss, "alpha": alpha, "entropy": entropy}
 
-        targets = sync_target(state.target_critics, critics, clock, self.settings)
-        metrics = {"critic_loss": critic_loss, "actor_loss": actor_loss, "alpha": alpha, "entropy": entropy}
-        new_state = State(actor, critics, targets, log_alpha, actor_moments, critic_moments, alpha_moments)
-        return new_state, jnp.abs(q_t - target_t).mean(axis=0), metrics | {"q_mean": q_t.mean()}
-
-    # Discrete SAC replaces what follows.
-
-    def output_sizes(self) -> tuple[int, int]:
-        """Of the actor and of a critic."""
-        return 2 * self.specs.action.size, 1
+    def sizes(self) -> tuple[int, int, int]:
+        """The actor's outputs, the number of critics, and the outputs of each."""
+        return 2 * self.specs.action.size, 2 if self.settings.twin_q else 1, 1
 
     def act(self, weights: Any, obs: Observation, key: jax.Array | None) -> jax.Array:
         policy = self.actor(weights["actor"], obs)
@@ -112,7 +125,7 @@ class SAC:
             if key is None
             else self.critics.train(critics, obs, action, key=key)
         )
-        return q[..., 0], state
+        return q.mean(axis=-1), state
 
     def value_and_entropy(self, policy: jax.Array, critics: Any, obs: Observation, key: jax.Array) -> Any:
         """Per row, estimates of the policy's Q-value and of its entropy."""
@@ -122,6 +135,10 @@ class SAC:
     def target_entropy(self, obs: Observation) -> Any:
         chosen = self.settings.target_entropy
         return chosen if isinstance(chosen, float) else -self.specs.action.size
+
+
+def alpha_of(state: Any) -> jax.Array:
+    return jnp.exp(state.log_alpha["params"])
 
 
 def squashed_sample(policy: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -13,7 +13,7 @@ from headrace.learner.choices import legal_only, pick
 from headrace.learner.encoders import Body, Encoder, Observation, blank_observation
 from headrace.learner.networks import MLP, Network
 from headrace.learner.optimizer import Adam, sync_target
-from headrace.messages import Batch
+from headrace.messages import TrainBatch
 from headrace.specs import Specs
 
 
@@ -57,12 +57,12 @@ class SimpleQ:
             return jax.random.categorical(key, legal_only(q / exploration.temperature, obs, self.specs))
         return legal_only(q, obs, self.specs).argmax(axis=-1)
 
-    def priorities(self, weights: Any, batch: Batch) -> jax.Array:
+    def priorities(self, weights: Any, batch: TrainBatch) -> jax.Array:
         # Runners hold no target network, so the online one stands in for it.
         output_t = pick(self.network(weights, batch.obs), batch.action)
         return self.losses(output_t, self.target(weights, weights, batch, None))[1]
 
-    def update(self, state: State, batch: Batch, key: jax.Array, clock: Clock) -> tuple[State, jax.Array, Metrics]:
+    def update(self, state: State, batch: TrainBatch, key: jax.Array, clock: Clock) -> tuple[State, jax.Array, Metrics]:
         key_t, key_tp1 = jax.random.split(key)
         target_t = self.target(state.online, state.target, batch, key_tp1)
 
@@ -81,7 +81,7 @@ class SimpleQ:
     def q_values(self, outputs: jax.Array) -> jax.Array:
         return outputs
 
-    def target(self, online: Any, target: Any, batch: Batch, key: jax.Array | None) -> jax.Array:
+    def target(self, online: Any, target: Any, batch: TrainBatch, key: jax.Array | None) -> jax.Array:
         q_tp1 = legal_only(self.network(target, batch.next_obs), batch.next_obs, self.specs)
         return batch.reward + batch.discount * q_tp1.max(axis=-1)
 

@@ -13,6 +13,10 @@ def to_arrays(tree: Any) -> dict[str, np.ndarray]:
     return {_name(path): np.array(jax.numpy.copy(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def layout_of(tree: Any) -> list[tuple[str, tuple[int, ...], str]]:
+    return [(_name(path), leaf.shape, leaf.dtype.name) for path, leaf in jax.tree.leaves_with_path(tree)]
+
+
 def from_arrays(like: Any, arrays: dict[str, np.ndarray]) -> Any:
     def find(path: Any, leaf: Any) -> np.ndarray:
         array = arrays.get(_name(path))

@@ -2,6 +2,7 @@
 heavy:
   env: Pendulum-v1
   run: SAC
+  checkpoint_config: {checkpoint_frequency: 10, num_to_keep: 1}
   config:
     num_env_runners: 1
     train_batch_size: 256

@@ -4,6 +4,7 @@ from typing import Any
 
 from headrace.cluster import machine
 from headrace.configs.experiment import Experiment
+from headrace.errors import install_command
 
 NO_STOP = "is not set, so the run goes on until it is interrupted."
 
@@ -12,7 +13,7 @@ def gpu_shortages(experiment: Experiment) -> list[str]:
     wanted = experiment.settings.num_gpus
     if not wanted or experiment.settings.fake_gpus or (found := machine.usable_gpus()) >= wanted:
         return []
-    remedy = 'Remove the key to use the CPU, or, with an NVIDIA GPU, install the extra: pip install ".[cuda]".'
+    remedy = f"Remove the key to use the CPU, or, with an NVIDIA GPU, run: {install_command('cuda')}"
     return [experiment.about("num_gpus", f"is {wanted:g}, and JAX finds {found} GPUs on this machine. {remedy}")]
 
 

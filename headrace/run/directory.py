@@ -19,9 +19,9 @@ from headrace.configs.trials import folder_name
 from headrace.errors import InputError
 from headrace.places import is_remote, move, place, remove_tree, replace_contents
 from headrace.run import logs
-from headrace.run.results import Row, flat
+from headrace.run.results import Row
 
-PARAMS, SET_ASIDE = "params.json", "set_aside"
+PARAMS, SET_ASIDE, BEST = "params.json", "set_aside", "best"
 UPLOAD_EVERY_S = 30.0
 MAX_UNWRITTEN_ROWS = 100_000
 
@@ -101,8 +101,12 @@ class RunDirectory:
         self.flush()
         iteration, file = last[metrics.ITERATION] if last else 0, self.path / logs.RESULTS
         written = file.read_bytes().splitlines(keepends=True) if file.exists() else []
-        rows = list(itertools.takewhile(lambda row: row and row[metrics.ITERATION] <= iteration, map(_parsed, written)))
+        rows = list(
+            itertools.takewhile(lambda row: row and row[metrics.ITERATION] <= iteration, map(logs.parsed, written))
+        )
         newer = [path for path in checkpoints_in(self.path) if int(path.name.partition("_")[2]) > iteration]
+        if not last and (self.path / BEST).exists():
+            newer.append(self.path / BEST)  # of a run that starts afresh, perhaps with other networks
         if newer or len(rows) < len(written):
             aside = next(path for n in itertools.count(1) if not (path := self.path / SET_ASIDE / str(n)).exists())
             replace_contents(aside / logs.RESULTS, b"".join(written[len(rows) :]))
@@ -153,7 +157,7 @@ class RunDirectory:
             # A new key needs a new header in progress.csv, and a log that someone has deleted is made again.
             results = self._logs / logs.RESULTS
             written = results.read_bytes().splitlines() if results.exists() else []
-            self._rewrite([*filter(None, map(_parsed, written)), row])
+            self._rewrite([*filter(None, map(logs.parsed, written)), row])
             return
         with ExitStack() as undo:
             for name, line in logs.lines(row, self._columns).items():
@@ -178,12 +182,3 @@ class RunDirectory:
             raise InputError(f"--output: {self.path} is in use by a run that is still going. Choose another.") from None
         except OSError:
             pass  # a file system without locks
-
-
-def _parsed(line: bytes) -> Row:
-    """Nothing, for a line that a crash has cut short."""
-    try:
-        row = flat(json.loads(line))
-    except (ValueError, AttributeError):
-        return {}
-    return row if metrics.ITERATION in row and metrics.CLOCK in row else {}

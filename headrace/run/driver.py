@@ -3,20 +3,22 @@
 import ast
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from headrace.buffer.refit import fits_as_it_is
 from headrace.checkpoint import Checkpoint
 from headrace.configs import metrics
 from headrace.errors import EnvError
 from headrace.messages import Published, Status
+from headrace.run.best import BestPolicy
 from headrace.run.bottleneck import time_shares, verdict
 from headrace.run.directory import RunDirectory
 from headrace.run.interrupts import Interrupts
 from headrace.run.pipeline import PendingEvaluation, Pipeline
 from headrace.run.preflight import Prepared
+from headrace.run.result_callback import ResultCallback
 from headrace.run.results import Row, evaluation_row, reached, result_row
 from headrace.run.saver import Saver
 
@@ -24,6 +26,11 @@ WAIT_S = 0.1
 RESTARTS = "fault_tolerance/num_remote_worker_restarts"
 
 log = logging.getLogger("headrace")
+
+
+class Observer(Protocol):
+    def note(self, row: Row, pipeline: Pipeline) -> None:
+        """Called after each row has been logged."""
 
 
 class Driver:
@@ -35,6 +42,7 @@ class Driver:
         interrupts: Interrupts,
         start: Checkpoint | None,
         restores: int,
+        observers: Sequence[Observer] = (),
     ) -> None:
         self._experiment, self._plan, self._settings = prepared.experiment, prepared.plan, prepared.plan.settings
         self._pipeline, self._directory, self._interrupts = pipeline, directory, interrupts
@@ -50,8 +58,12 @@ class Driver:
         self._iteration_began = time.monotonic()
         self._learning_since: tuple[Status, float] | None = None  # with the run's time then
         self._pending: PendingEvaluation | None = None
-        self._evaluated = evaluation_row(None) if self._settings.evaluators else {}
-        self._evaluated = {key: self.row.get(key) for key in self._evaluated}
+        self._playing: Published | None = None  # the policy of the pending evaluation
+        earlier = {key: value for key, value in self.row.items() if key.startswith("evaluation/")}
+        self._evaluated = evaluation_row(None) | earlier if self._settings.evaluators else {}
+        self._best = BestPolicy(directory.path, pipeline.weight_layout)
+        self._callback, self._observers = ResultCallback(self._settings), observers
+        self._began = self._before, self.row.get(metrics.TIME, 0)
 
     def step(self, show: Callable[[Callable[[], Row]], None], then_rest: bool = False) -> Row:
         """One iteration. With `then_rest` nothing happens, and no time counts, until the next."""
@@ -64,14 +76,19 @@ class Driver:
         if self._settings.evaluators:
             self._evaluate(status, _is_due(iteration, self._settings.evaluation_interval), wait=then_rest)
         row = self._row(status)
-        if self._interrupts.received or reached(row, stop):
+        if self._interrupts.received or reached(row | self._callback.added, stop):
             # Steps that were under way change the row, so a stop is decided on the one that is logged.
             status = self._pipeline.settle(hurry=bool(self._interrupts.received))
             if self._settings.evaluators and not self._interrupts.received:
                 self._evaluate(status, due=True, wait=True)
             row = self._row(status)
-            self.finished = bool(self._interrupts.received or reached(row, stop))
-        self._directory.write(row)
+            self.finished = bool(self._interrupts.received or reached(row | self._callback.added, stop))
+        try:
+            row = self._callback.call(row)
+        finally:
+            self._directory.write(row)
+        for observer in self._observers:
+            observer.note(row, self._pipeline)
         self.row, self.checkpoint = row, None
         self._before, self._iteration_began = status, time.monotonic()
         if not self._learning_since or not self._learning_since[0].updates:
@@ -86,7 +103,7 @@ class Driver:
         if not self.checkpoint:
             self._wait_until(lambda: self.saver.is_free(WAIT_S))
             snapshot = self._pipeline.snapshot(self._settings.store_buffer_in_checkpoints, at_rest)
-            path = self.saver.start(self._manifest(), snapshot, self._score_of(snapshot.policy))
+            path = self.saver.start(self._manifest(self.row), snapshot, self._score_of(snapshot.policy))
             if not at_rest:
                 return path
             self._wait_until(lambda: self.saver.is_free(WAIT_S, must_have_worked=True))
@@ -94,22 +111,22 @@ class Driver:
         return self.checkpoint
 
     def bottleneck(self) -> str | None:
-        """Over the iterations after the one in which learning began, if there were any."""
-        if not self._learning_since:
+        """Over the iterations after the one in which learning began, or if there were none, over all."""
+        status, time_s = self._learning_since or self._began
+        if self.row.get(metrics.TIME, 0) <= time_s:
             return None
-        status, time_s = self._learning_since
         shares = time_shares(status, self._before, self.row[metrics.TIME] - time_s, self._settings.runners)
         return verdict(shares, self._settings)
 
     def _score_of(self, policy: Published) -> Callable[[], float | None]:
         """A score from evaluation must be of the checkpoint's very weights, so the saver may have to wait for it."""
         key, row = self._checkpoints.checkpoint_score_attribute or "", self.row
-        if key not in self._evaluated or row["evaluation/num_updates_lifetime"] == policy.weights.version:
+        if not key.startswith("evaluation/") or row["evaluation/num_updates_lifetime"] == policy.weights.version:
             return lambda: row.get(key)
         if self._interrupts.received:
             return lambda: None
         pending = self._pipeline.evaluate(row[metrics.STEPS], policy)
-        return lambda: evaluation_row(pending.result())[key]
+        return lambda: evaluation_row(pending.result()).get(key)
 
     def _iterate(self, show: Callable[[Callable[[], Row]], None]) -> Status:
         """Train until the iteration has its steps, updates and seconds, or a limit or a signal cuts it short."""
@@ -150,11 +167,14 @@ class Driver:
                     self._evaluated = evaluation_row(evaluation)
                     if evaluation.cut_short:
                         log.warning("An evaluation was cut short by evaluation_sample_timeout_s.")
+                    elif self._playing:
+                        self._best.offer(self._playing, self._manifest(self._row(status)))
                 self._pending = None
 
         collect()
         if due and not self._pending and self._evaluated["evaluation/num_updates_lifetime"] != status.updates:
-            self._pending = self._pipeline.evaluate(status.env_steps, self._pipeline.published())
+            self._playing = self._pipeline.published()
+            self._pending = self._pipeline.evaluate(status.env_steps, self._playing)
             collect()
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
@@ -175,17 +195,17 @@ class Driver:
             **self._evaluated,
         }
 
-    def _manifest(self) -> dict[str, Any]:
+    def _manifest(self, row: Row) -> dict[str, Any]:
         directory = self._experiment.directory
         return {
-            "iteration": self.row[metrics.ITERATION],
+            "iteration": row[metrics.ITERATION],
             "run": self._settings.run,
             "config": self._experiment.config_json(),
             "env_config_literal": _literal(self._settings.env_config),
             "source_directory": str(directory or Path.cwd()),
             "specs": self._plan.specs.to_json(),
             "seed": self._plan.seed,
-            "result": self.row,
+            "result": row,
         }
 
 

@@ -7,13 +7,13 @@ from typing import Self
 
 from headrace.actors.envs import EnvMaker
 from headrace.actors.evaluator import Evaluation
-from headrace.buffer.refit import refit
 from headrace.buffer.service import ReplayService
 from headrace.buffer.shard import Shard
 from headrace.checkpoint import LEARNER, Checkpoint
 from headrace.cluster import machine
 from headrace.errors import EnvError
-from headrace.messages import Published, Status
+from headrace.messages import Published, Span, Status
+from headrace.run.demonstrations import Demonstrations
 from headrace.run.pipeline import Snapshot
 from headrace.run.plan import Plan
 
@@ -35,13 +35,18 @@ class InProcessPipeline:
     restarts = 0
     healthy_runners = 1
 
-    def __init__(self, plan: Plan, maker: EnvMaker, start: Checkpoint | None) -> None:
+    def __init__(self, plan: Plan, maker: EnvMaker, start: Checkpoint | None, shown: Demonstrations) -> None:
         machine.limit_gpu_memory(plan.settings)
         self.learner = plan.make_learner()
         self.compile_time_s, self.device = self.learner.compile_time_s, self.learner.placement.name
         self.replay = ReplayService(plan.replay, Shard(plan.replay, 0))
         if start:
             self._restore(start)
+        for episodes in shown.prefill:
+            self.replay.shard.table.add_episodes(episodes)
+        self.replay.count_demonstrations(shown.moments, bool(shown.prefill))
+        self._mixer = plan.make_mixer(shown.share) if shown.share else None
+        self.weight_layout = self.learner.weight_layout()
         self.replay.report(self.learner.first_report())
         with ExitStack() as envs:
             self.runner = plan.make_runner(maker, 0)
@@ -78,7 +83,8 @@ class InProcessPipeline:
 
     def settle(self, hurry: bool = False) -> Status:
         while draw := self.replay.draw(flush=True):
-            self.replay.report(self.learner.train(draw))
+            mixer, train = self._mixer, self.learner.train
+            self.replay.report(mixer.unmixed(train(mixer.mixed(draw))) if mixer else train(draw))
         return self.replay.status()
 
     def snapshot(self, with_replay: bool, at_rest: bool) -> Snapshot:
@@ -88,14 +94,14 @@ class InProcessPipeline:
     def published(self) -> Published:
         return self.replay.published()
 
+    def take_spans(self) -> list[Span]:
+        return self.replay.take_spans()
+
     def evaluate(self, env_steps: int, policy: Published) -> Evaluated:
         return Evaluated(self._evaluator.play_as_configured(policy, env_steps))
 
     def _restore(self, start: Checkpoint) -> None:
         self.learner.restore(start.files.read_arrays(LEARNER))
-        table, saved = self.replay.shard.table, start.shards()
-        for chunks, index in refit(saved, [table.layout]) if saved else ():
-            for number, chunk in chunks:
-                table.restore_chunk(number, chunk)
-            table.restore_index(index)
+        table = self.replay.shard.table
+        table.restore(start.shards())
         self.replay.restore(start.tally(), has_rows=table.size > 0)

@@ -7,7 +7,7 @@ import struct
 import time
 
 from headrace.configs import metrics
-from headrace.run.results import Row, nested
+from headrace.run.results import Row, flat, nested
 
 RESULTS, PROGRESS, EVENTS = "result.json", "progress.csv", "events.out.tfevents.0.headrace"
 LOGS = (RESULTS, PROGRESS, EVENTS)
@@ -26,6 +26,15 @@ def lines(row: Row, columns: list[str]) -> dict[str, bytes]:
         PROGRESS: _csv_line([row.get(column) for column in columns]),
         EVENTS: _event(row[metrics.CLOCK], step=row[metrics.STEPS], summary={"value": values}),
     }
+
+
+def parsed(line: bytes) -> Row:
+    """Nothing, for a line that a crash has cut short."""
+    try:
+        row = flat(json.loads(line))
+    except (ValueError, AttributeError):
+        return {}
+    return row if metrics.ITERATION in row and metrics.CLOCK in row else {}
 
 
 def _csv_line(cells: list) -> bytes:

@@ -17,7 +17,8 @@ from headrace.cluster import local, placement
 from headrace.cluster.shipping import Surroundings
 from headrace.cluster.supervision import StallWatch
 from headrace.errors import InputError, RoleLost, RunError
-from headrace.messages import Published, Status
+from headrace.messages import Published, Span, Status
+from headrace.run.demonstrations import Demonstrations
 from headrace.run.pipeline import Snapshot
 from headrace.run.plan import Plan
 from headrace.run.ray_calls import POLL_S, answer, is_ready
@@ -33,10 +34,17 @@ log = logging.getLogger("headrace")
 
 class RayPipeline:
     def __init__(
-        self, plan: Plan, maker: EnvMaker, start: Checkpoint | None, gpus: float, joined: bool, recovering: bool = False
+        self,
+        plan: Plan,
+        maker: EnvMaker,
+        start: Checkpoint | None,
+        shown: Demonstrations,
+        gpus: float,
+        joined: bool,
+        recovering: bool = False,
     ) -> None:
         self._plan, self._settings, self._start_from, self._gpus = plan, plan.settings, start, gpus
-        self._recovering = recovering
+        self._recovering, self._shown = recovering, shown
         self._first_steps = start.manifest["tally"]["limiter"]["steps"] if start else 0
         self._pickled_maker = ray.cloudpickle.dumps(maker)
         self._surroundings = Surroundings.here(ship=joined or len(placement.alive_nodes()) > 1)
@@ -107,6 +115,9 @@ class RayPipeline:
             vector = self._from_learner(vector)
         return policy._replace(weights=policy.weights._replace(vector=vector))
 
+    def take_spans(self) -> list[Span]:
+        return self._from_replay(self.shards[0].take_spans.remote())
+
     def evaluate(self, env_steps: int, policy: Published) -> Playing:
         return self._evaluators.evaluate(policy, env_steps)
 
@@ -116,7 +127,7 @@ class RayPipeline:
         resources = self._needs.learner if self._reserves else {"GPU": self._gpus}
         options = placement.actor_options(resources, placement.preferably_on(self._surroundings.node))
         self.learner = self._own(
-            ray.remote(LearnerActor).options(max_concurrency=2, **options).remote(self._surroundings)
+            ray.remote(LearnerActor).options(max_concurrency=2, **options).remote(self._surroundings, self._gpus > 0)
         )
         placed = self.learner.whereabouts.remote()
         self.runners = Runners(plan, self._pickled_maker, lambda: self._acting_actor(RunnerActor))
@@ -128,20 +139,23 @@ class RayPipeline:
         if not room:
             self.runners.supervise(Status())
         learner_at = self._from_learner(placed)
-        started = self.learner.start.remote(plan, self._gpus > 0, saved.files.read_arrays(LEARNER) if saved else None)
+        started = self.learner.start.remote(
+            plan, saved.files.read_arrays(LEARNER) if saved else None, self._shown.share
+        )
 
         deadline = time.monotonic() + self._settings.env_runner_restore_timeout_s
         while self.runners.count("empty", "pending") > self._needs.runners - wanted and not is_ready(started):
             self._wait_for_runners(deadline, placed)
         if saved:
             self._restore_replay(saved)
+        self._add_demonstrations()
         while self.runners.count("ready") < wanted or not is_ready(started):
             if is_ready(started):
                 self._from_learner(started)
                 # A node may have gone since the count.
                 wanted = min(wanted, max(1, room.runners_that_fit(self._needs))) if room else wanted
             self._wait_for_runners(deadline, placed)
-        self.compile_time_s, self.device = self._from_learner(started)
+        self.compile_time_s, self.device, self.weight_layout = self._from_learner(started)
         self._from_learner(self.learner.publish.remote(self.shards))
         for call in self._evaluators.started:
             answer(call, "the evaluator", self._settings.env_runner_restore_timeout_s)
@@ -202,6 +216,13 @@ class RayPipeline:
             self._from_replay(shard.restore_index.remote(index))
             rows += len(index.rows)
         self._from_replay(self.shards[0].restore.remote(start.tally(), rows > 0))
+
+    def _add_demonstrations(self) -> None:
+        shown, self._shown = self._shown, Demonstrations()  # the actors hold them from here on
+        for shard, episodes in zip(self.shards, shown.prefill, strict=False):
+            self._from_replay(shard.add_episodes.remote(episodes))
+        if shown.prefill or shown.moments:
+            self._from_replay(self.shards[0].count_demonstrations.remote(shown.moments, bool(shown.prefill)))
 
     def _wait_for_runners(self, deadline: float, learner_placed: Any) -> None:
         if time.monotonic() > deadline:

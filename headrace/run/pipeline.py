@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 
 from headrace.buffer.contents import Contents
-from headrace.messages import Published, Status, Tally
+from headrace.messages import Published, Span, Status, Tally
 
 if TYPE_CHECKING:
     from headrace.actors.evaluator import Evaluation
@@ -30,6 +30,7 @@ class PendingEvaluation(Protocol):
 class Pipeline(Protocol):
     compile_time_s: float
     device: str
+    weight_layout: list[tuple[str, tuple[int, ...], str]]
 
     @property
     def restarts(self) -> int: ...
@@ -50,6 +51,8 @@ class Pipeline(Protocol):
         """Pauses the learner for a moment, and unless at rest lets it go on."""
 
     def published(self) -> Published: ...
+
+    def take_spans(self) -> list[Span]: ...
 
     def evaluate(self, env_steps: int, policy: Published) -> PendingEvaluation:
         """Start an evaluation."""

@@ -12,22 +12,26 @@ from headrace.buffer.limiter import SLACK_ROUNDS, Pace
 from headrace.buffer.plan import ReplayPlan
 from headrace.configs import metrics
 from headrace.configs.schema import Settings
+from headrace.configs.sections import NetworkSettings
 from headrace.specs import Specs
 
 if TYPE_CHECKING:
     from headrace.actors.envs import EnvMaker
     from headrace.actors.evaluator import Evaluator
     from headrace.actors.runner import EnvRunner
+    from headrace.buffer.episodes import Episodes
+    from headrace.buffer.mixing import Mixer
     from headrace.learner.learner import Learner
 
 MAX_FRAGMENT_STEPS = 2048
 MAX_FRAGMENT_BYTES = 4 << 20
 MAX_BLOCK_UPDATES = 512
 MAX_BLOCK_BYTES = 16 << 20
-# Messages cost a few milliseconds a round, so longer rounds than this would only add lag.
-MAX_ROUND_S = 0.15
+# Messages and large weights cost up to 30 ms a round, so longer rounds than this would only add lag.
+MAX_ROUND_S = 0.4
 # Without messages to pay for, rounds need only be long enough to fuse the updates.
 MAX_LAG_IN_PROCESS = 64
+MAX_ONE_THREAD_PRODUCTS = 1 << 20  # in the widest layer, for a batch
 
 
 @dataclass(frozen=True)
@@ -48,18 +52,36 @@ class Plan:
         """The most that fragments and blocks take on their way."""
         layout, pace = self.replay.layout, self.replay.pace
         fragment = 2 * max(pace.max_fragment_steps, pace.envs_per_runner) * self.specs.record.itemsize
-        block = pace.max_block_updates * self.replay.batch_size * layout.sampled_row_bytes
+        block = pace.max_block_updates * self.settings.train_batch_size * layout.sampled_row_bytes
         return pace.runners * fragment + 5 * block  # two running, two prefetched, one being drawn
 
     @property
     def store_bytes_needed(self) -> int:
         return sum(layout.chunks_bytes() for layout in self.replay.layouts) + self.bytes_in_flight
 
+    @property
+    def has_small_updates(self) -> bool:
+        """So small that a second thread of XLA's would gain nothing, and burn a core in waiting for work."""
+        settings, leaves = self.settings, self.specs.leaves
+        if settings.own_code or any(leaf.image_axes for leaf in leaves):
+            return False
+        sections = [settings, *(value for _, value in settings if isinstance(value, NetworkSettings))]
+        widths = [width for each in sections for key, value in each if key.endswith("hiddens") for width in value]
+        inputs = settings.frame_stack * sum(sum(leaf.classes) or math.prod(leaf.shape) for leaf in leaves)
+        widest = max(widths, default=1)
+        return settings.train_batch_size * widest * max(widest, inputs) <= MAX_ONE_THREAD_PRODUCTS
+
     def make_learner(self) -> "Learner":
         from headrace.learner.learner import Learner
 
         frames, updates = self.replay.layout.frames_per_row, self.replay.pace.max_block_updates
         return Learner(self.settings, self.specs, frames, updates, _derive(self.seed, "learner"))
+
+    def make_mixer(self, demonstrations: "Episodes") -> "Mixer":
+        from headrace.buffer.mixing import Mixer
+
+        seed = [_derive(self.seed, "demonstrations"), self.first_step]
+        return Mixer(self.replay, demonstrations, self.settings.demonstrations_per_batch, seed)
 
     def make_runner(self, maker: "EnvMaker", index: int, incarnation: int = 0) -> "EnvRunner":
         from headrace.actors.runner import EnvRunner
@@ -112,12 +134,13 @@ def make_plan(settings: Settings, specs: Specs, stop: dict[str, float], unseeded
         layout,
         settings.shards,
         pace,
-        batch_size=settings.train_batch_size,
+        batch_size=settings.train_batch_size - settings.demonstrations_per_batch,
         beta=settings.beta_schedule,
         filters_observations=filters,
         episode_window=settings.metrics_num_episodes_for_smoothing,
         first_reporting_runner=settings.runners - reporting,
         seed=_derive(seed, "replay"),
+        traces=settings.profile,
     )
     return Plan(settings, replay, seed)
 

@@ -15,12 +15,15 @@ from headrace.actors.atari import is_wrapped_atari
 from headrace.actors.envs import EnvLookupError, EnvMaker
 from headrace.actors.groups import open_group
 from headrace.actors.spaces import SpaceError
+from headrace.callbacks import check_callbacks
 from headrace.checkpoint import Checkpoint
 from headrace.cluster import machine
 from headrace.configs import metrics
 from headrace.configs.algorithms import ALGORITHMS
 from headrace.configs.experiment import Experiment
 from headrace.errors import EnvError, HeadraceError, InputError, UserCodeError, needs_extra
+from headrace.run import tracking
+from headrace.run.demonstrations import load_demonstrations
 from headrace.run.plan import Plan, make_plan
 from headrace.specs import Specs
 
@@ -46,7 +49,7 @@ class Prepared:
     def with_settings(self, **changes: Any) -> "Prepared":
         experiment = replace(self.experiment, settings=self.experiment.settings.model_copy(update=changes))
         plan = make_plan(experiment.settings, self.plan.specs, experiment.stop, self.plan.seed)
-        return Prepared(experiment, EnvMaker(self.maker.source, experiment.settings), plan)
+        return Prepared(experiment, self.maker.with_settings(experiment.settings), plan)
 
     def continuing(self, start: Checkpoint | None) -> "Prepared":
         if not start:
@@ -58,8 +61,9 @@ class Prepared:
 def prepare(experiment: Experiment) -> Prepared:
     """Builds one env to read its spaces, and closes it without a reset or a step."""
     settings = experiment.settings
-    if isinstance(experiment.env, str) or settings.env_wrappers or settings.custom_models:
+    if isinstance(experiment.env, str) or settings.env_wrappers or settings.own_code or settings.callbacks:
         imports.look_in(experiment.directory)
+    _check_imports(experiment)
     with blaming(experiment):
         maker = EnvMaker(experiment.env, settings)
         probe = open_group(maker, worker_index=0, just_one=True)
@@ -72,7 +76,10 @@ def prepare(experiment: Experiment) -> Prepared:
             frame_stack=settings.frame_stack if "frame_stack" in settings.model_fields_set else stack,
             clip_rewards=True if settings.clip_rewards is None else settings.clip_rewards,
         )
-    _check_networks(prepared)
+    prepared = _rehearsed(prepared)
+    load_demonstrations(prepared.experiment, prepared.plan)  # to check them; a sweep must not hold every trial's
+    if experiment.options.wandb.project:
+        tracking.check_installed(experiment)
     return prepared
 
 
@@ -129,23 +136,33 @@ def _check_actions(experiment: Experiment, specs: Specs) -> None:
         )
 
 
-def _check_networks(prepared: Prepared) -> None:
-    """The user's own filters and modules are traced, which costs an import of JAX but touches no device."""
-    experiment, settings = prepared.experiment, prepared.plan.settings
-    for key, path in settings.custom_models.items():
+def _check_imports(experiment: Experiment) -> None:
+    settings = experiment.settings
+    for key, path in (settings.own_code | {"callbacks": settings.callbacks}).items():
         try:
-            imports.find(path)
+            if isinstance(path, str) and imports.split(path)[0] == "__main__" and settings.num_env_runners:
+                raise imports.NotFound("Ray's workers cannot import __main__. Use the script's own name as the module.")
+            check_callbacks(settings) if key == "callbacks" else imports.find(str(path))
         except imports.NotFound as error:
             raise InputError(experiment.about(key, str(error))) from None
-    filters = [f"{name}.conv_filters" for name, section in settings if getattr(section, "conv_filters", None)]
-    if keys := [*settings.custom_models, *filters]:
-        from headrace.learner.inference import weight_shapes
 
-        try:
-            weight_shapes(settings, prepared.plan.specs)
-        except Exception as error:
-            problem = UserCodeError.of(error, "building the network") if settings.custom_models else f"{error}."
-            raise InputError(experiment.about(keys[0], str(problem))) from None
+
+def _rehearsed(prepared: Prepared) -> Prepared:
+    """With the algorithm's own fields. The user's filters and code are traced, which costs an import of JAX."""
+    experiment, plan, settings = prepared.experiment, prepared.plan, prepared.plan.settings
+    filters = [f"{name}.conv_filters" for name, section in settings if getattr(section, "conv_filters", None)]
+    keys = list(dict.fromkeys([*settings.own_code, *["augmentation"] * bool(settings.augmentation), *filters]))
+    if not keys:
+        return prepared
+    from headrace.learner.rehearsal import Unfit, rehearse
+
+    try:
+        specs = rehearse(settings, plan.specs, plan.replay.layout.frames_per_row)
+    except Exception as error:
+        doing = "building the network" if keys[0].endswith("custom_model") else "a trial update"
+        problem = UserCodeError.of(error, doing) if settings.own_code and not isinstance(error, Unfit) else f"{error}."
+        raise InputError(experiment.about(keys[0], str(problem))) from None
+    return replace(prepared, plan=make_plan(settings, specs, experiment.stop, plan.seed))
 
 
 def _blame(experiment: Experiment, error: Exception) -> Exception:

@@ -73,4 +73,5 @@ class Playing:
         self._evaluators.has_worked = True
         parts: list[Evaluation] = answers[len(answers) // 2 :]
         episodes = [episode for part in parts for episode in part.episodes]
-        return Evaluation(episodes, self.updates, any(part.cut_short for part in parts))
+        metrics = [each for part in parts for each in part.metrics]
+        return Evaluation(episodes, self.updates, any(part.cut_short for part in parts), metrics)

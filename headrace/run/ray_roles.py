@@ -1,8 +1,9 @@
 """The roles as Ray actors. Runner and learner each run a loop of their own against the replay actors.
 
-A role is built in `start`, after the constructor has set the process up: unpickling the user's env may load JAX.
+A role is built in `start`, after the constructor has set the process up: unpickling the user's code may load JAX.
 """
 
+import gc
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 import ray
 
 from headrace.buffer.actor import ReplayActor, ShardActor
+from headrace.buffer.episodes import Episodes
 from headrace.buffer.shards import Shards
 from headrace.cluster import machine
 from headrace.cluster.placement import Whereabouts
@@ -64,6 +66,7 @@ class RunnerActor(ActingActor):
         self._incarnation = incarnation
 
     def run(self, shards: list[Any]) -> None:
+        gc.freeze()  # or each full collection would walk all of JAX's modules
         runner, fragment = self._runner, None
         try:
             while True:
@@ -105,17 +108,21 @@ class EvaluatorActor(ActingActor):
 class LearnerActor(Located):
     """Needs two threads: `snapshot` is called while `run` is under way."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        surroundings.adopt()
-
-    def start(self, plan: Plan, on_gpu: bool, arrays: dict[str, np.ndarray] | None) -> tuple[float, str]:
+    def __init__(self, surroundings: Surroundings, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         if not on_gpu:
             os.environ["JAX_PLATFORMS"] = "cpu"
+        surroundings.adopt()
+
+    def start(self, plan: Plan, arrays: dict[str, np.ndarray] | None, demonstrations: Episodes | None) -> Any:
+        if not self._on_gpu and plan.has_small_updates:
+            machine.keep_to_cpus(1)
         machine.limit_gpu_memory(plan.settings)
         self._plan, self._learner = plan, plan.make_learner()
+        self._mixer = plan.make_mixer(demonstrations) if demonstrations else None
         if arrays:
             self._learner.restore(arrays)
-        return self._learner.compile_time_s, self._learner.placement.name
+        return self._learner.compile_time_s, self._learner.placement.name, self._learner.weight_layout()
 
     def publish(self, shards: list[Any]) -> None:
         self._shards = shards
@@ -124,6 +131,7 @@ class LearnerActor(Located):
         _get(self._unconfirmed)
 
     def run(self) -> None:
+        gc.freeze()
         self._learner.serve(self._draws(), self._send)
 
     def snapshot(self) -> dict[str, dict[str, np.ndarray]]:
@@ -133,9 +141,11 @@ class LearnerActor(Located):
         while not isinstance(draw := _get(self._shards[0].draw.remote()), Closed):
             if draw is not None:
                 rows = draw.updates * self._plan.replay.batch_size
-                yield draw._replace(block=self._sharded.sample(rows, draw.beta)) if draw.block is None else draw
+                draw = draw._replace(block=self._sharded.sample(rows, draw.beta)) if draw.block is None else draw
+                yield self._mixer.mixed(draw) if self._mixer else draw
 
     def _send(self, report: Report) -> None:
+        report = self._mixer.unmixed(report) if self._mixer else report
         if len(self._shards) > 1 and report.ids is not None and report.priorities is not None:
             self._sharded.update_priorities(report.ids, report.priorities)
             report = report._replace(ids=None, priorities=None)

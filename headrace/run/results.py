@@ -1,6 +1,8 @@
 """An iteration's result, from the run's totals at its start and at its end."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
     from headrace.actors.evaluator import Evaluation
 
 Row = dict[str, Any]  # flat: "/" in a key is nesting in result.json
+
+MAX_EPISODE_METRICS = 64
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "min": min, "max": max}
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ def result_row(before: Status, after: Status, seconds: float, batch_size: int) -
         metrics.STEPS: after.env_steps,
         "num_env_steps_per_s": _share(steps, seconds),
         **_episodes_row(after.recent_episodes),
+        **_metrics_row(after.recent_metrics),
         "env_runners/num_episodes_lifetime": after.episodes,
         "env_runners/policy_lag_mean": _share(after.lag_sum - before.lag_sum, steps),
         "env_runners/policy_lag_max": after.lag_max,
@@ -51,6 +57,7 @@ def evaluation_row(evaluation: "Evaluation | None") -> Row:
     row = _episodes_row(episodes) | {
         "env_runners/num_episodes": len(episodes) if evaluation else None,
         "num_updates_lifetime": evaluation.updates if evaluation else None,
+        **_metrics_row(evaluation.metrics if evaluation else ()),
     }
     return {f"evaluation/{key}": value for key, value in row.items()}
 
@@ -74,7 +81,7 @@ def nested(row: Row) -> dict[str, Any]:
 def flat(result: dict[str, Any], prefix: str = "") -> Row:
     row: Row = {}
     for key, value in result.items():
-        row |= flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value}
+        row |= flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return row
 
 
@@ -96,6 +103,18 @@ def _episodes_row(episodes: list[tuple[float, int]]) -> Row:
         "env_runners/episode_return_min": min(returns, default=None),
         "env_runners/episode_return_max": max(returns, default=None),
         "env_runners/episode_len_mean": fmean(length for _, length in episodes) if episodes else None,
+    }
+
+
+def _metrics_row(episodes: Sequence[dict[str, float]]) -> Row:
+    by_name: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.items():
+            by_name[name].append(value)
+    return {
+        f"{metrics.EPISODE_METRICS}{name}_{suffix}": summary(by_name[name])
+        for name in list(by_name)[:MAX_EPISODE_METRICS]
+        for suffix, summary in _SUMMARIES.items()
     }
 
 

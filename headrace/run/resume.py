@@ -13,8 +13,9 @@ from headrace.run.preflight import Prepared
 
 # They shape the networks or the stored rows.
 FIXED_KEYS = """
-    frame_stack n_step observation_filter dueling noisy num_atoms twin_q *hiddens *activation *.conv_filters
-    *.custom_model *.custom_model_config *.custom_model_config.* model.share_encoder"""
+    frame_stack n_step observation_filter dueling noisy num_atoms twin_q num_critics num_quantiles
+    *hiddens *activation *.conv_filters *.custom_model *.custom_model_config *.custom_model_config.*
+    model.share_encoder"""
 
 
 def starting_point(prepared: Prepared, run: Path, restore: Location | None) -> Checkpoint | None:
@@ -41,6 +42,10 @@ def changed_keys(prepared: Prepared, checkpoint: Checkpoint) -> list[tuple[str, 
 
 def _check_suits(prepared: Prepared, checkpoint: Checkpoint) -> None:
     experiment, remedy = prepared.experiment, "Set it back, or start a new run in another directory."
+    if not checkpoint.resumable:
+        raise InputError(
+            f"{checkpoint.path}: is only a policy, and a run cannot go on from it. Name a whole checkpoint."
+        )
     if checkpoint.manifest["run"] != experiment.settings.run:
         raise InputError(experiment.about("run", f"{checkpoint.path} is of {checkpoint.manifest['run']}. {remedy}"))
     problems = [
@@ -48,7 +53,9 @@ def _check_suits(prepared: Prepared, checkpoint: Checkpoint) -> None:
         for key, old, new in changed_keys(prepared, checkpoint)
         if matches(key, FIXED_KEYS)
     ]
-    if checkpoint.specs != prepared.plan.specs:
+    if checkpoint.specs.extras != prepared.plan.specs.extras:
+        problems.append(experiment.about("run", f"has other extra_fields than {checkpoint.path} holds. {remedy}"))
+    elif checkpoint.specs != prepared.plan.specs:
         problems.append(experiment.about("env", f"has other spaces than {checkpoint.path} was trained on. {remedy}"))
     if problems:
         raise InputError("\n".join(problems))
@@ -56,7 +63,12 @@ def _check_suits(prepared: Prepared, checkpoint: Checkpoint) -> None:
 
 def _flat(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
-        if isinstance(value, dict) and key not in ("env_config", "custom_model_config"):
+        if isinstance(value, dict) and key not in (
+            "env_config",
+            "custom_model_config",
+            "augmentation_config",
+            "info_metrics",
+        ):
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

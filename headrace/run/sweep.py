@@ -122,7 +122,7 @@ def _fit(
             # Trials that leave the choice to us share the GPUs evenly.
             prepared = prepared.with_settings(num_gpus=1 / -(-(at_once or len(trials)) // gpus))
         settings = prepared.plan.settings
-        needs[number] = Needs.of(settings, 0 if settings.fake_gpus else settings.num_gpus or 0)
+        needs[number] = Needs.of(settings, settings.real_gpus)
         wait_for_total(needs[number], settings.resource_timeout_s)
         pickled[number] = ray.cloudpickle.dumps((prepared, str(paths[number])))
 

@@ -3,10 +3,10 @@
 import logging
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from headrace.checkpoint import Checkpoint
 from headrace.cluster import machine
@@ -17,12 +17,15 @@ from headrace.configs.schema import Settings
 from headrace.errors import HeadraceError, InputError, RoleLost, RunError
 from headrace.places import Location
 from headrace.run import resume
+from headrace.run.demonstrations import demonstrations_for
 from headrace.run.directory import RunDirectory
 from headrace.run.driver import Driver
 from headrace.run.interrupts import Interrupts
 from headrace.run.pipeline import Pipeline
 from headrace.run.preflight import Prepared
 from headrace.run.results import Result, Row, nested, reached
+from headrace.run.trace import Trace
+from headrace.run.tracking import Tracking
 
 RESTORES = "fault_tolerance/num_restores"
 
@@ -54,6 +57,7 @@ class Training:
         with ExitStack() as stack:
             self.directory = stack.enter_context(RunDirectory(self._output, self._resuming))
             self.start = resume.starting_point(self._prepared, self.directory.path, self._restore)
+            self._observers = [stack.enter_context(each) for each in self._observers_wanted()]
             self._whole_run = stack.pop_all()
         self._earlier_restores = self.row.get(RESTORES, 0)
         if self.start:
@@ -113,6 +117,13 @@ class Training:
             except OSError as error:
                 raise RunError(f"{self.directory.path} could not be written: {error}") from error
 
+    def _observers_wanted(self) -> Iterator[Any]:
+        experiment = self._prepared.experiment
+        if experiment.settings.profile:
+            yield Trace(self.directory.path)
+        if experiment.options.wandb.project:
+            yield Tracking(experiment, self.directory.path)
+
     def _open(self) -> Driver:
         if self._failures:
             self.start = resume.starting_point(self._prepared, self.directory.path, self._restore)
@@ -127,7 +138,9 @@ class Training:
         self.pipeline = self._open_pipeline(prepared, self.start)
         log.info(f"The learner is on {self.pipeline.device}, ready in {self.pipeline.compile_time_s:.1f} s.")
         restores = self._earlier_restores + self._failures
-        self._driver = driver = Driver(prepared, self.pipeline, self.directory, self._interrupts, self.start, restores)
+        self._driver = driver = Driver(
+            prepared, self.pipeline, self.directory, self._interrupts, self.start, restores, self._observers
+        )
         self._interrupts.training = True
 
         def finish_saving() -> None:
@@ -140,11 +153,11 @@ class Training:
         return driver
 
     def _open_pipeline(self, prepared: Prepared, start: Checkpoint | None) -> Pipeline:
-        settings = prepared.plan.settings
+        settings, shown = prepared.plan.settings, demonstrations_for(prepared.experiment, prepared.plan, start)
         if not settings.num_env_runners:
             from headrace.run.in_process import InProcessPipeline
 
-            return self._one_pipeline.enter_context(InProcessPipeline(prepared.plan, prepared.maker, start))
+            return self._one_pipeline.enter_context(InProcessPipeline(prepared.plan, prepared.maker, start, shown))
         if not self._has_ray:
             # Ray's CPUs are only a count. It starts a worker for each, so one per role has them all warm up together.
             roles = settings.num_env_runners + settings.shards + settings.evaluators + 1
@@ -157,13 +170,13 @@ class Training:
         from headrace.run.on_ray import RayPipeline
 
         gpus, joined = learner_gpus(settings), bool(self._address)
-        pipeline = RayPipeline(prepared.plan, prepared.maker, start, gpus, joined, recovering=self._failures > 0)
+        pipeline = RayPipeline(prepared.plan, prepared.maker, start, shown, gpus, joined, recovering=self._failures > 0)
         return self._one_pipeline.enter_context(pipeline)
 
 
 def learner_gpus(settings: Settings) -> float:
     if settings.fake_gpus or settings.num_gpus is not None:
-        return 0 if settings.fake_gpus else settings.num_gpus or 0
+        return settings.real_gpus
     if not ray_is_running():
         return min(1, machine.usable_gpus())
     ray = sys.modules["ray"]

@@ -148,7 +148,7 @@ def test_a_batch_split_over_two_devices_learns_what_one_device_does(run):
     one, two = (plan.make_learner() for plan in plans)
     reports = [[learner.train(random_draw(plans[0], 3, seed)) for seed in range(2)][-1] for learner in (one, two)]
     assert {len(leaf.devices()) for leaf in jax.tree.leaves(two.state)} == {2}
-    staged = two._stage(random_draw(plans[0], 3))
+    staged = two.stage(random_draw(plans[0], 3))
     assert [shard.data.shape[1] for shard in staged.block.reward.addressable_shards] == [4, 4]
     np.testing.assert_allclose(reports[0].weights.vector, reports[1].weights.vector, atol=1e-4)
     np.testing.assert_allclose(reports[0].priorities, reports[1].priorities, atol=1e-3)

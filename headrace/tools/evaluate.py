@@ -2,27 +2,37 @@
 
 import ast
 import logging
+from contextlib import ExitStack
 from typing import Any
 
 from headrace import imports
 from headrace.actors.envs import EnvLookupError, EnvMaker
 from headrace.actors.evaluator import Evaluator
 from headrace.checkpoint import Checkpoint, read_from
-from headrace.errors import InputError
-from headrace.places import Location
+from headrace.errors import EnvError, InputError
+from headrace.places import Location, output_file
 from headrace.policy import inference_of
+from headrace.tools.video import CODECS, Film, FilmingMaker
 
 log = logging.getLogger("headrace")
 
 
-def evaluate(run: Location, episodes: int, seed: int, env: str | None = None) -> dict[str, Any]:
+def evaluate(
+    run: Location, episodes: int, seed: int, env: str | None = None, video: Location | None = None
+) -> dict[str, Any]:
     """Exactly this many greedy episodes, the first reset with the seed."""
     checkpoint, policy = read_from(run, lambda saved: (saved, inference_of(saved).published()))
-    evaluator = Evaluator(_maker(checkpoint, env), checkpoint.specs, seed, explore=False)
-    try:
-        played = evaluator.play(policy, 0, episodes).episodes
-    finally:
-        evaluator.close()
+    with ExitStack() as stack:
+        film = (
+            stack.enter_context(Film(stack.enter_context(output_file(video, "--video", [*CODECS])))) if video else None
+        )
+        maker = _maker(checkpoint, env)
+        try:
+            evaluator = Evaluator(FilmingMaker(maker, film) if film else maker, checkpoint.specs, seed, explore=False)
+            stack.callback(evaluator.close)
+            played = evaluator.play(policy, 0, episodes).episodes
+        except EnvError as error:
+            raise error.__cause__ if isinstance(error.__cause__, InputError) else error from None
     returns = [episode_return for episode_return, _ in played]
     return {
         "episode_return_mean": sum(returns) / len(returns),

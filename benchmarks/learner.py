@@ -1,0 +1,79 @@
+"""The learner's updates/s when fed from the host, against its bare update on a block that is already on the device.
+
+It needs neither Ray nor Gymnasium, and uses a GPU if JAX has one.
+"""
+
+import argparse
+import itertools
+import time
+from statistics import median
+
+import jax
+import numpy as np
+from synthetic import SPECS, plan_of, random_block
+
+from headrace.learner.learner import Learner
+from headrace.messages import Draw, Report
+from headrace.run.plan import MAX_ROUND_S
+
+
+def prepared(workload: str, sets: list[str]) -> tuple[Learner, list[Draw]]:
+    """With blocks as long as a run would make them."""
+    plan, rng = plan_of(workload, sets), np.random.default_rng(0)
+    learner, most = plan.make_learner(), plan.replay.pace.max_block_updates
+    update_s = learner.train(Draw(random_block(plan, most, rng), most, 0)).busy_s / most
+    updates = max(1, min(most, int(MAX_ROUND_S / update_s)))
+    return learner, [Draw(random_block(plan, updates, rng), updates, 0) for _ in range(3)]
+
+
+def bare_rate(learner: Learner, draw: Draw, seconds: float) -> float:
+    staged = learner.stage(draw)
+    began, blocks = time.perf_counter(), 0
+    outcome = learner.start(staged).outcome
+    while time.perf_counter() - began < seconds:
+        # One block stays queued behind the one that runs, so the device never idles.
+        earlier, outcome = outcome, learner.start(staged).outcome
+        jax.block_until_ready(earlier)
+        blocks += 1
+    jax.block_until_ready(outcome)
+    return (blocks + 1) * draw.updates / (time.perf_counter() - began)
+
+
+def fed_rate(learner: Learner, draws: list[Draw], seconds: float) -> float:
+    """The loop that a run uses: transfer, update, and fetching the weights, priorities and metrics."""
+    reports: list[float] = []
+
+    def note(_: Report) -> None:
+        reports.append(time.perf_counter())
+
+    deadline = time.perf_counter() + seconds
+    learner.serve(itertools.takewhile(lambda _: time.perf_counter() < deadline, itertools.cycle(draws)), note)
+    return (len(reports) - 1) * draws[0].updates / (reports[-1] - reports[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(SPECS))
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--bare-only", action="store_true", help="print only the first workload's bare rate")
+    given = parser.parse_args()
+    if given.bare_only:
+        learner, draws = prepared(given.workloads[0], given.set)
+        print(bare_rate(learner, draws[0], given.seconds))
+        return
+    print("workload  device  bare updates/s  fed updates/s  share")
+    for name in given.workloads:
+        learner, draws = prepared(name, given.set)
+        turns = [
+            (bare_rate(learner, draws[0], given.seconds), fed_rate(learner, draws, given.seconds))
+            for _ in range(given.turns)
+        ]
+        bare, fed = map(median, zip(*turns, strict=True))
+        share = median(fed / bare for bare, fed in turns)
+        print(f"{name}  {learner.placement.name}  {bare:,.1f}  {fed:,.1f}  {share:.0%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

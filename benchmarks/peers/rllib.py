@@ -1,0 +1,68 @@
+"""One throughput turn of RLlib. Runs in the peers' environment."""
+
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import ray
+import torch
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
+from ray.tune.registry import register_env
+from turn import WORKLOADS, Stopwatch, arguments
+
+NATURE = [[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"]]
+
+
+def pong(_: Any) -> Any:
+    return wrap_atari_for_new_api_stack(gym.make("ale_py:PongNoFrameskip-v4"), dim=84, framestack=4)
+
+
+def make_config(name: str, seed: int, runners: int) -> Any:
+    workload = WORKLOADS[name]
+    if name == "heavy":
+        # RLlib adds a layer of its own to each critic, the fusion net. Without it they are 256x256.
+        model = DefaultModelConfig(fcnet_hiddens=[256, 256], fcnet_activation="relu", fusionnet_hiddens=[])
+        config = SACConfig().environment("Pendulum-v1")
+    else:
+        config = DQNConfig().environment("CartPole-v1" if name == "light" else "pong")
+        config.training(dueling=False, double_q=False, epsilon=[[0, 1.0], [1000, 0.05]])
+        config.training(target_network_update_freq=1000, lr=1e-3 if name == "light" else 1e-4)
+        model = DefaultModelConfig(fcnet_hiddens=[64, 64], fcnet_activation="relu")
+        if name == "pixels":
+            model = DefaultModelConfig(conv_filters=NATURE, head_fcnet_hiddens=[512])
+    config.rl_module(model_config=model).debugging(seed=seed, log_sys_usage=False)
+    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=1)
+    config.env_runners(
+        num_env_runners=runners,
+        num_envs_per_env_runner=workload.envs,
+        rollout_fragment_length=workload.block_steps // workload.envs,
+    )
+    return config.training(
+        train_batch_size_per_learner=workload.batch,
+        # RLlib counts a local runner too when it turns this into updates.
+        training_intensity=workload.batch / workload.steps_per_update / (runners + 1),
+        num_steps_sampled_before_learning_starts=workload.learning_starts,
+        replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": 20_000 if name == "pixels" else 100_000},
+    )
+
+
+if __name__ == "__main__":
+    given = arguments()
+    if not (Path.home() / "ray_bootstrap_config.yaml").exists():
+        raise SystemExit("Run this through throughput.py: under this home, Ray would ask the cloud metadata addresses.")
+    ray.init(address="local", include_dashboard=False)
+    register_env("pong", pong)
+    algorithm = make_config(given.workload, given.seed, given.processes).build_algo()
+    if given.threads:
+        torch.set_num_threads(given.threads)
+    workload = WORKLOADS[given.workload]
+    stopwatch = Stopwatch(workload, given.seconds)
+    while stopwatch.running:
+        result = algorithm.train()
+        trained = result.get("learners", {}).get("default_policy", {}).get("num_module_steps_trained_lifetime", 0)
+        stopwatch.mark(result["env_runners"]["num_env_steps_sampled_lifetime"], trained // workload.batch)
+    algorithm.stop()
+    stopwatch.report()

@@ -1,0 +1,39 @@
+"""The workloads' plans and data, made without their envs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from headrace.configs.trials import Overrides, load_experiments
+from headrace.messages import Block
+from headrace.run.plan import Plan, make_plan
+from headrace.specs import ActionSpec, LeafSpec, Specs
+
+WORKLOADS = Path(__file__).parent / "workloads"
+SPECS = {
+    "light": Specs((LeafSpec((), (4,), "float32"),), ActionSpec((), "int64", (2,), (0,))),
+    "heavy": Specs((LeafSpec((), (3,), "float32"),), ActionSpec((1,), "float32", low=(-2.0,), high=(2.0,))),
+    "pixels": Specs((LeafSpec((), (84, 84, 1), "uint8", scale=1 / 255),), ActionSpec((), "int64", (6,), (0,))),
+}
+
+
+def plan_of(workload: str, sets: Sequence[str] = ()) -> Plan:
+    (experiment,) = load_experiments(WORKLOADS / f"{workload}.yaml", Overrides(["seed=0", *sets]))
+    return make_plan(experiment.settings, SPECS[workload], {})
+
+
+def random_block(plan: Plan, updates: int, rng: np.random.Generator) -> Block:
+    rows, (leaf,), action = updates * plan.replay.batch_size, plan.specs.leaves, plan.specs.action
+    shape = rows, plan.replay.layout.frames_per_row, *leaf.shape
+    frames = rng.integers(256, size=shape, dtype=np.uint8) if leaf.dtype == "uint8" else rng.random(shape, np.float32)
+    chosen = rng.integers(action.size, size=rows) if action.discrete else rng.uniform(-1, 1, (rows, action.size))
+    return Block(
+        frames=(frames,),
+        shift=np.ones(rows, np.uint8),
+        action=action.to_env(chosen).astype(action.stored_dtype),
+        reward=rng.random(rows, np.float32),
+        discount=np.full(rows, 0.9, np.float32),
+        weight=np.ones(rows, np.float32),
+        id=np.arange(rows),
+    )

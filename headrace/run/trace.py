@@ -1,0 +1,58 @@
+"""`--profile`: a timeline of every role's work, in the Trace Event format that Perfetto and Chrome open."""
+
+import json
+import logging
+from collections import deque
+from pathlib import Path
+from typing import Any, Self
+
+from headrace.messages import Span
+from headrace.places import replace_contents
+from headrace.run.pipeline import Pipeline
+from headrace.run.results import Row
+
+TRACE = "trace.json"
+MAX_SPANS = 200_000  # the newest are kept
+
+log = logging.getLogger("headrace")
+
+
+class Trace:
+    def __init__(self, run: Path) -> None:
+        self._path = run / TRACE
+        self._spans: deque[Span] = deque(maxlen=MAX_SPANS)
+
+    def note(self, row: Row, pipeline: Pipeline) -> None:
+        self._spans.extend(pipeline.take_spans())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._spans:
+            return
+        try:
+            replace_contents(self._path, json.dumps({"traceEvents": self._events()}).encode())
+            log.info(f"Trace: {self._path}")
+        except OSError as error:
+            log.warning(f"{self._path} could not be written: {error}")
+
+    def _events(self) -> list[dict[str, Any]]:
+        began = min(span.ended_at - span.seconds for span in self._spans)
+        lanes = {role: lane for lane, role in enumerate(sorted({span.role for span in self._spans}), 1)}
+        names = [
+            {"ph": "M", "name": "thread_name", "pid": 1, "tid": lane, "args": {"name": role}}
+            for role, lane in lanes.items()
+        ]
+        return names + [
+            {
+                "ph": "X",
+                "name": span.name,
+                "pid": 1,
+                "tid": lanes[span.role],
+                "ts": round(1e6 * (span.ended_at - span.seconds - began)),
+                "dur": int(1e6 * span.seconds),
+                "args": span.details,
+            }
+            for span in self._spans
+        ]

@@ -1,0 +1,1 @@
+"""The commands that come after a run, or before any: evaluate, export, plot and doctor."""

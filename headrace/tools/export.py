@@ -1,0 +1,41 @@
+"""A run's policy as an ONNX file, or its replay as an `.npz` file."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace import imports
+from headrace.buffer.episodes import write_npz
+from headrace.checkpoint import read_from
+from headrace.places import Location, output_file
+from headrace.run.demonstrations import replay_arrays
+
+
+def export(run: Location, output: Location) -> str:
+    """Returns a line about what was written."""
+    with output_file(output, "--output", (".onnx", ".npz")) as draft:
+        return _export_replay(run, draft) if draft.suffix.lower() == ".npz" else _export_policy(run, draft)
+
+
+def _export_replay(run: Location, path: Path) -> str:
+    arrays = read_from(run, replay_arrays)
+    write_npz(path, arrays)
+    return f"{np.count_nonzero(arrays['sampled']):,} transitions in {len(arrays['episode_lengths']):,} episodes"
+
+
+def _export_policy(run: Location, path: Path) -> str:
+    from headrace.policy import inference_of
+
+    checkpoint, inference = read_from(run, lambda saved: (saved, inference_of(saved)))
+    onnx: Any = imports.import_extra("onnx", "headrace export", "onnx")
+    for module in ("jax2onnx", "onnxruntime"):
+        imports.import_extra(module, "headrace export", "onnx")
+    from headrace.tools.onnx_policy import checked_model
+
+    model = checked_model(inference, checkpoint.specs, checkpoint.settings.frame_stack)
+    path.write_bytes(model.SerializeToString())
+    inputs, outputs = (
+        ", ".join(map(onnx.helper.printable_value_info, each)) for each in (model.graph.input, model.graph.output)
+    )
+    return f"{inputs} -> {outputs}".replace("%", "")

@@ -1,0 +1,113 @@
+"""Filming an env into a file, without a display."""
+
+import inspect
+import os
+import sys
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from headrace import imports
+from headrace.actors.envs import EnvMaker, takes_keywords
+from headrace.errors import InputError, needs_extra
+
+CODECS = {".mp4": ("h264", "yuv420p"), ".webm": ("libvpx-vp9", "yuv420p"), ".gif": ("gif", "rgb8")}
+DEFAULT_FPS = 30
+SMALLEST_SIDE = 128  # smaller frames are enlarged, pixel by pixel
+
+
+class Film:
+    """Frames are encoded as they come, so a long film takes no memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._av = imports.import_extra("av", "--video", "video")
+        self._path, self._stream = path, None
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+            os.environ.setdefault("MUJOCO_GL", "egl")
+
+    def __enter__(self) -> Self:
+        self._file = self._av.open(str(self._path), "w", format=self._path.suffix.lower()[1:])
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            if self._stream:
+                self._file.mux(self._stream.encode())
+
+    def add(self, picture: np.ndarray, fps: float) -> None:
+        if (zoom := -(-SMALLEST_SIDE // min(picture.shape[:2]))) > 1:
+            picture = picture.repeat(zoom, axis=0).repeat(zoom, axis=1)
+        # These codecs take only even sides.
+        picture = np.pad(picture, [(0, picture.shape[0] % 2), (0, picture.shape[1] % 2), (0, 0)], "edge")
+        stream: Any = self._stream
+        if stream is None:
+            codec, pixels = CODECS[self._path.suffix.lower()]
+            self._stream = stream = self._file.add_stream(codec, rate=Fraction(fps).limit_denominator(100))
+            stream.height, stream.width, stream.pix_fmt = *picture.shape[:2], pixels
+        self._file.mux(stream.encode(self._av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")))
+
+
+class FilmingMaker(EnvMaker):
+    """Asks the env for pictures, by `render_mode`, and films it."""
+
+    def __init__(self, maker: EnvMaker, film: Film) -> None:
+        self.source, self.settings, self._film = maker.source, maker.settings, film
+
+    def make(self, worker_index: int, vector_index: int) -> Any:
+        env = super().make(worker_index, vector_index)
+        if not isinstance(env, gym.Env):
+            raise InputError("--video: a vector env cannot be filmed. Name a single one with --env.")
+        return _Filmed(env, self._film)
+
+    def _own_config(self) -> dict[Any, Any]:
+        config, factory = super()._own_config(), self.source
+        if isinstance(factory, EnvSpec):
+            entry = factory.entry_point
+            factory = gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+        elif not takes_keywords(factory, config):
+            return config | {"render_mode": "rgb_array"}
+        arguments = inspect.signature(factory).parameters.values()
+        has_mode = any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in arguments)
+        return config | {"render_mode": "rgb_array"} if has_mode else config
+
+
+class _Filmed(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], film: Film) -> None:
+        super().__init__(env)
+        self._film, self._is_fresh = film, False
+        self._fps = env.metadata.get("render_fps") or DEFAULT_FPS
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._is_fresh = True  # filmed at its first step: the reset after the last episode has none
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        if self._is_fresh:
+            self._is_fresh = False
+            self._shoot()
+        outcome = self.env.step(action)
+        self._shoot()
+        return outcome
+
+    def _shoot(self) -> None:
+        try:
+            picture: Any = self.env.render()
+        except gym.error.DependencyNotInstalled as error:
+            raise InputError(f"{needs_extra('--video', 'video')}\n({error})") from None
+        except NotImplementedError:
+            picture = None
+        if not (isinstance(picture, np.ndarray) and picture.shape[2:] == (3,) and picture.dtype == np.uint8):
+            gave = (
+                f"{picture.dtype}{list(picture.shape)}" if isinstance(picture, np.ndarray) else type(picture).__name__
+            )
+            raise InputError(
+                f"--video: the env's render() gave {gave}. With render_mode rgb_array it must give uint8 "
+                "[height, width, 3]."
+            )
+        self._film.add(picture, self._fps)
