@@ -2,22 +2,14 @@
 
 import math
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from headrace.actors.envs import EnvMaker
 from headrace.actors.runner import EnvRunner
 from headrace.buffer.layout import Layout
 from headrace.configs.schema import Settings
-from headrace.messages import Grant, Published
+from headrace.messages import Evaluation, Grant, Published
 from headrace.specs import Specs
-
-
-class Evaluation(NamedTuple):
-    episodes: list[tuple[float, int]]  # unclipped return and length
-    updates: int  # behind the weights
-    cut_short: bool = False
-    metrics: Sequence[dict[str, float]] = ()  # of the episodes that have any
 
 
 class Evaluator:

@@ -14,7 +14,7 @@ from running import STEPS, TIMEOUT_S, peer_output, spread, train_for
 
 HERE = Path(__file__).parent
 # Env steps that are not timed: warm-up, and the short rounds with which a run begins.
-SKIP_STEPS = {"light": 80_000, "heavy": 2500, "pixels": 5000}
+SKIP_STEPS = {"light": 80_000, "heavy": 4500, "pixels": 8000}
 ONE, TWO = ("--threads", "1"), ("--threads", "2")
 # Each of a peer's settings runs in the first turn, and the fastest of them in the others.
 SETTINGS = {

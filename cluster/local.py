@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -16,8 +17,11 @@ from unittest import mock
 
 import psutil
 
+from headrace.cluster import machine
+
 SMALLEST_STORE_BYTES = 80 << 20  # Ray refuses less
 EXIT_WAIT_S = 5.0
+NODE_WAIT_S, NODE_POLL_S = 10.0, 0.02
 
 LOCAL_ENVIRONMENT = {
     # Despite its name, this keeps Ray on loopback on Linux too.
@@ -123,7 +127,7 @@ def _started(cpus: int, store_bytes: int, gpus: int) -> Iterator[None]:
                 object_store_memory=max(store_bytes, SMALLEST_STORE_BYTES),
                 include_dashboard=False,
                 logging_level=logging.ERROR,
-                _system_config=dict(_SYSTEM_CONFIG),
+                _system_config=_SYSTEM_CONFIG | {"worker_maximum_startup_concurrency": min(cpus, 4 * machine.cores())},
             )
         yield
     finally:
@@ -136,6 +140,7 @@ def _started(cpus: int, store_bytes: int, gpus: int) -> Iterator[None]:
 @contextmanager
 def _guarded() -> Iterator[None]:
     from ray._private import node, ray_constants, services
+    from ray._raylet import GcsClient
 
     def spawn(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
         if sys.platform == "linux":
@@ -147,6 +152,13 @@ def _guarded() -> Iterator[None]:
         _family.add(psutil.Process(process.pid))
         return process
 
+    def get_node(gcs_address: str, node_id: str, rays_own: Any = services.get_node) -> Any:
+        # Ray's own looks only once a second for the node to be up.
+        gcs, deadline = GcsClient(address=gcs_address), time.monotonic() + NODE_WAIT_S
+        while not gcs.get_all_node_info(timeout=NODE_WAIT_S) and time.monotonic() < deadline:
+            time.sleep(NODE_POLL_S)
+        return rays_own(gcs_address, node_id)
+
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, LOCAL_ENVIRONMENT))
         for owner, name, value in (
@@ -155,6 +167,7 @@ def _guarded() -> Iterator[None]:
             # One machine has nothing to autoscale.
             (node.Node, "start_monitor", lambda *_: None),
             (services, "ConsolePopen", spawn),
+            (services, "get_node", get_node),
             # Read from the environment at import, which the program may have done before us.
             (ray_constants, "ENABLE_RAY_CLUSTER", False),
             (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),

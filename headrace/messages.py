@@ -145,6 +145,13 @@ class Grant(NamedTuple):
     normaliser: np.ndarray | None = None
 
 
+class Evaluation(NamedTuple):
+    episodes: list[tuple[float, int]]  # unclipped return and length
+    updates: int  # behind the weights
+    cut_short: bool = False
+    metrics: Sequence[dict[str, float]] = ()  # of the episodes that have any
+
+
 class Closed:
     """In place of a grant or a draw: the run is over."""
 

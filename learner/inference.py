@@ -56,10 +56,10 @@ class Inference:
         self.annotates = hasattr(algorithm, "annotate")
         self._functions: dict[str, Any] = {"act": act, "priorities": priorities, "annotate": annotate}
         self.replica: Replica | None = None
-        if not samples and envs * sum(leaf.size for leaf in self._weights) <= MAX_REPLICA_PRODUCTS:
+        if envs * sum(leaf.size for leaf in self._weights) <= MAX_REPLICA_PRODUCTS:
             obs = [np.zeros((envs, settings.frame_stack, *leaf.shape), leaf.device_dtype) for leaf in specs.leaves]
             with suppress(NoReplica):
-                self.replica = Replica(act, self._fixed(), obs)
+                self.replica = Replica(act, self._fixed(), obs, np.random.default_rng(seed) if samples else None)
         self._changed()
 
     def load_vector(self, vector: np.ndarray) -> None:

@@ -5,6 +5,8 @@ replica is made from the function's own trace, so there is no second implementat
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any, cast
 
 import jax
@@ -17,12 +19,14 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "div": np.divide,
     "eq": np.equal,
+    "exp": np.exp,
     "max": np.maximum,
     "min": np.minimum,
     "mul": np.multiply,
     "ne": np.not_equal,
     "not": np.logical_not,
     "or": np.logical_or,
+    "random_wrap": np.asarray,
     "stop_gradient": np.asarray,
     "sub": np.subtract,
     "tanh": np.tanh,
@@ -37,13 +41,19 @@ class NoReplica(Exception):
 class Replica:
     """Of `function(fixed, changing)`, both lists of arrays. What follows from `fixed` alone is computed once."""
 
-    def __init__(self, function: Callable[..., Any], fixed: Sequence[Any], changing: Sequence[Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], fixed: Sequence[Any], changing: Sequence[Any], rng: Any = None
+    ) -> None:
+        """With a NumPy generator the function also gets a key, and may make one normal draw, which is then NumPy's."""
+        self._rng = rng
         self._registers: list[Any] = [None] * (len(fixed) + len(changing))
         self._inputs = slice(len(fixed), len(self._registers))
         self._varying = set(range(len(self._registers))[self._inputs])
         self._once: list[Step] = []
         self._each_call: list[Step] = []
-        (self._output,) = self._add(jax.make_jaxpr(function)(fixed, changing), range(len(self._registers)))
+        keys = [] if rng is None else [np.zeros(2, np.uint32)]
+        traced = jax.make_jaxpr(function)(fixed, changing, *keys)
+        (self._output,) = self._add(traced, [*range(len(self._registers)), *map(self._hold, keys)])
 
     def fix(self, fixed: Sequence[np.ndarray]) -> None:
         self._registers[: len(fixed)] = fixed
@@ -76,21 +86,50 @@ class Replica:
                 else homes[atom]
             )
 
-        for equation in jaxpr.eqns:
+        for equation in _needed(jaxpr):
             name, sources = equation.primitive.name, list(map(home, equation.invars))
-            if name in _CALLS:
-                homes |= zip(equation.outvars, self._add(equation.params[_CALLS[name]], sources), strict=True)
-                continue
-            function, varies = _in_numpy(equation), not self._varying.isdisjoint(sources)
-            homes[equation.outvars[0]] = target = self._hold(0)
-            (self._each_call if varies else self._once).append((function, sources, target))
-            if varies:
-                self._varying.add(target)
+            if name in _CALLS and equation.params.get("name") == "_normal":
+                targets = [self._add_step(self._normal(equation.outvars[0].aval), [], varies=True)]
+            elif name in _CALLS:
+                targets = self._add(equation.params[_CALLS[name]], sources)
+            else:
+                varies = not self._varying.isdisjoint(sources)
+                functions = _split_in_numpy(equation) if name == "split" else [_in_numpy(equation)]
+                targets = [self._add_step(function, sources, varies) for function in functions]
+            homes |= zip(equation.outvars, targets, strict=True)
         return list(map(home, jaxpr.outvars))
+
+    def _add_step(self, function: Callable[..., Any], sources: list[int], varies: bool) -> int:
+        target = self._hold(0)
+        (self._each_call if varies else self._once).append((function, sources, target))
+        if varies:
+            self._varying.add(target)
+        return target
+
+    def _normal(self, like: Any) -> Callable[[], np.ndarray]:
+        rng, self._rng = self._rng, None
+        if rng is None or like.dtype != np.float32:
+            raise NoReplica("a second draw, which might be from the same key")
+        return lambda: rng.standard_normal(like.shape, np.float32)
 
     def _hold(self, value: Any) -> int:
         self._registers.append(np.asarray(value))
         return len(self._registers) - 1
+
+
+def _needed(jaxpr: Any) -> list[Any]:
+    """The equations that the outputs depend on."""
+    wanted, needed = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if not wanted.isdisjoint(map(id, equation.outvars)):
+            wanted.update(map(id, equation.invars))
+            needed.append(equation)
+    return needed[::-1]
+
+
+def _split_in_numpy(equation: Any) -> list[Callable[..., Any]]:
+    before, edges = (slice(None),) * equation.params["axis"], accumulate(equation.params["sizes"], initial=0)
+    return [itemgetter((*before, slice(start, end))) for start, end in pairwise(edges)]
 
 
 def _in_numpy(equation: Any) -> Callable[..., Any]:

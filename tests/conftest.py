@@ -29,7 +29,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """One worker runs everything that starts Ray, so there is one shared instance and the other core is left free."""
     for item in items:
-        if "shared_ray" in item.fixturenames or item.path.name == "test_local.py":
+        by_parameter = hasattr(item, "callspec") and item.callspec.params.get("through_ray")
+        if "shared_ray" in item.fixturenames or by_parameter or item.path.name == "test_local.py":
             item.add_marker(pytest.mark.xdist_group("ray"))
 
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from headrace.actors.envs import EnvMaker
-from headrace.actors.evaluator import Evaluation
 from headrace.buffer.service import ReplayService
 from headrace.buffer.shard import Shard
 from headrace.checkpoint import LEARNER, Checkpoint
 from headrace.cluster import machine
 from headrace.errors import EnvError
-from headrace.messages import Published, Span, Status
+from headrace.messages import Evaluation, Published, Span, Status
 from headrace.run.demonstrations import Demonstrations
 from headrace.run.pipeline import Snapshot
 from headrace.run.plan import Plan

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -30,6 +31,7 @@ HURRY_S = 5.0  # how long a run that was told to stop waits for a runner
 START_POLL_S = 0.05
 
 log = logging.getLogger("headrace")
+_remote: Any = cache(ray.remote)  # a class is then sent to Ray once, not for each actor
 
 
 class RayPipeline:
@@ -127,7 +129,7 @@ class RayPipeline:
         resources = self._needs.learner if self._reserves else {"GPU": self._gpus}
         options = placement.actor_options(resources, placement.preferably_on(self._surroundings.node))
         self.learner = self._own(
-            ray.remote(LearnerActor).options(max_concurrency=2, **options).remote(self._surroundings, self._gpus > 0)
+            _remote(LearnerActor).options(max_concurrency=2, **options).remote(self._surroundings, self._gpus > 0)
         )
         placed = self.learner.whereabouts.remote()
         self.runners = Runners(plan, self._pickled_maker, lambda: self._acting_actor(RunnerActor))
@@ -202,9 +204,9 @@ class RayPipeline:
         options = placement.actor_options({}, placement.only_on(node)) | {
             "max_concurrency": 2 * replay.pace.runners + 4
         }
-        self.shards.append(self._own(ray.remote(FirstShard).options(**options).remote(replay)))
+        self.shards.append(self._own(_remote(FirstShard).options(**options).remote(replay)))
         for index in range(1, replay.shards):
-            self.shards.append(self._own(ray.remote(OtherShard).options(**options).remote(replay, index)))
+            self.shards.append(self._own(_remote(OtherShard).options(**options).remote(replay, index)))
 
     def _restore_replay(self, start: Checkpoint) -> None:
         saved, rows = start.shards(), 0
@@ -241,7 +243,7 @@ class RayPipeline:
 
     def _acting_actor(self, role: type) -> Any:
         options = placement.actor_options(self._needs.runner, "SPREAD") if self._reserves else {"num_cpus": 0}
-        return ray.remote(role).options(**options).remote(self._surroundings, self._settings.num_cpus_per_env_runner)
+        return _remote(role).options(**options).remote(self._surroundings, self._settings.num_cpus_per_env_runner)
 
     def _own(self, actor: Any) -> Any:
         self._actors.callback(ray.kill, actor)

@@ -1,14 +1,11 @@
 """What the driver needs of the roles, wherever they run."""
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from headrace.buffer.contents import Contents
-from headrace.messages import Published, Span, Status, Tally
-
-if TYPE_CHECKING:
-    from headrace.actors.evaluator import Evaluation
+from headrace.messages import Evaluation, Published, Span, Status, Tally
 
 
 class Snapshot(NamedTuple):
@@ -23,7 +20,7 @@ class Snapshot(NamedTuple):
 class PendingEvaluation(Protocol):
     def done(self, wait_s: float) -> bool: ...
 
-    def result(self) -> "Evaluation | None":
+    def result(self) -> Evaluation | None:
         """Waits for it. None if the evaluator failed."""
 
 

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import ray
@@ -20,11 +20,8 @@ from headrace.cluster import machine
 from headrace.cluster.placement import Whereabouts
 from headrace.cluster.shipping import Surroundings
 from headrace.errors import EnvError
-from headrace.messages import Closed, Draw, Fragment, Published, Report, Weights
+from headrace.messages import Closed, Draw, Evaluation, Fragment, Published, Report, Weights
 from headrace.run.plan import Plan
-
-if TYPE_CHECKING:
-    from headrace.actors.evaluator import Evaluation
 
 # A slow env hands in what it has this often, which keeps its weights fresh and the run quick to stop.
 MAX_FRAGMENT_S = 0.5
@@ -98,7 +95,7 @@ class EvaluatorActor(ActingActor):
     def start(self, plan: Plan, pickled_maker: bytes, index: int) -> None:
         self._evaluator = plan.make_evaluator(self._load(pickled_maker, "the evaluator"), index)
 
-    def play(self, policy: Published, env_steps: int, duration: int) -> "Evaluation":
+    def play(self, policy: Published, env_steps: int, duration: int) -> Evaluation:
         return self._evaluator.play_as_configured(policy, env_steps, duration)
 
     def close(self) -> None:

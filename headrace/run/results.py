@@ -6,13 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from headrace.configs import metrics
-from headrace.messages import Status
-
-if TYPE_CHECKING:
-    from headrace.actors.evaluator import Evaluation
+from headrace.messages import Evaluation, Status
 
 Row = dict[str, Any]  # flat: "/" in a key is nesting in result.json
 
@@ -52,7 +49,7 @@ def result_row(before: Status, after: Status, seconds: float, batch_size: int) -
     }
 
 
-def evaluation_row(evaluation: "Evaluation | None") -> Row:
+def evaluation_row(evaluation: Evaluation | None) -> Row:
     episodes = evaluation.episodes if evaluation else []
     row = _episodes_row(episodes) | {
         "env_runners/num_episodes": len(episodes) if evaluation else None,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from making import DETERMINISTIC, collect, experiment, results
+from making import DETERMINISTIC, SOFT, collect, experiment, results
 
 import headrace
 from headrace.buffer.service import ReplayService
@@ -34,7 +34,7 @@ ENVS = {
 
 def ready(run, env, sets):
     keys = dict(ENVS[env])
-    if run in ("SAC", *DETERMINISTIC):
+    if run in (*SOFT, *DETERMINISTIC):
         keys["env_config"] = keys.get("env_config", {}) | {"continuous": True, "action": spaces.Box(-2, 2, (1,))}
     return prepare(load_experiments(experiment(run, steps=10**6, **keys), Overrides(sets))[0])
 
@@ -120,6 +120,8 @@ CASES = [
         "grad_clip_by=value", "exploration_config.type=SoftQ", "exploration_config.type=SoftQ; exploration_config.temperature=3",
     ]),
     *cases(learner, "SAC", ["actor_lr=0.1", "critic_lr=0.1", "alpha_lr=0.1", "twin_q=false", "initial_alpha=0.1", "target_entropy=3"]),
+    *cases(learner, "TQC", ["num_critics=3", "num_quantiles=4", "top_quantiles_to_drop_per_critic=0"]),
+    *cases(learner, "CrossQ", ["policy_delay=2", "adam_beta1=0.1", "batch_norm_momentum=0.5", "batch_norm_warmup_updates=7"]),
     *cases(learner, "TD3", [
         "actor_lr=0.1", "critic_lr=0.1", "twin_q=false", "actor_hiddens=[3]", "critic_hiddens=[3]", "policy_delay=3",
         "actor_hidden_activation=elu", "critic_hidden_activation=elu", "smooth_target_policy=false", "target_noise=0.7",
@@ -159,7 +161,11 @@ SHOWN_ELSEWHERE = {
     "run/test_on_ray.py": "num_env_runners num_cpus_per_env_runner num_cpus_for_main_process custom_resources_per_env_runner optimizer.num_replay_buffer_shards evaluation_num_env_runners resource_timeout_s",
     "run/test_faults.py": "restart_failed_env_runners ignore_env_runner_failures env_runner_health_probe_timeout_s env_runner_restore_timeout_s stall_timeout_s max_failures",
     "cluster/test_supervision.py": "max_num_env_runner_restarts delay_between_env_runner_restarts_s num_consecutive_env_runner_failures_tolerance",
-    "learner/test_learner.py": "num_gpus _fake_gpus",
+    "learner/test_learner.py": "num_gpus _fake_gpus compute_dtype",
+    "learner/test_augmentation.py": "augmentation augmentation_config",
+    "run/test_callbacks.py": "callbacks info_metrics",
+    "run/test_demonstrations.py": "demonstrations.source demonstrations.share",
+    "run/test_observers.py": "profile wandb.project wandb.entity wandb.group wandb.mode",
     "run/test_resume.py": "restore storage_path checkpoint_config.checkpoint_frequency checkpoint_config.num_to_keep checkpoint_config.checkpoint_score_attribute checkpoint_config.checkpoint_score_order",
     "configs/test_rllib.py": "num_samples time_budget_s",
 }  # fmt: skip

@@ -4,22 +4,10 @@ import pytest
 from making import CONTINUOUS, DISCRETE, plan_for
 
 from headrace.configs.sections import EncoderSettings
-from headrace.learner.convolution import by_patches, by_xla
 from headrace.learner.encoders import Encoder, default_filters
 from headrace.learner.inference import Inference
+from headrace.learner.numpy_replica import NoReplica, Replica
 from headrace.specs import LeafSpec, Specs
-
-
-@pytest.mark.parametrize("padding", ["SAME", "VALID"])
-@pytest.mark.parametrize(("kernel", "stride"), [((8, 8), (4, 4)), ((3, 3), (1, 1)), ((5, 2), (2, 3)), ((1, 1), (2, 2))])
-def test_the_convolution_by_patches_is_xlas(kernel, stride, padding):
-    rng = np.random.default_rng(0)
-    x, weights = rng.normal(size=(2, 21, 18, 3)).astype("f"), rng.normal(size=(*kernel, 3, 4)).astype("f")
-    with jax.default_matmul_precision("highest"):
-        ours, theirs = (
-            jax.jit(each, static_argnums=(2, 3))(x, weights, stride, padding) for each in (by_patches, by_xla)
-        )
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_the_default_filters_for_84_and_42_pixels_are_rllibs():
@@ -86,6 +74,22 @@ def test_the_numpy_replica_acts_as_the_algorithm_does(run, specs, config):
         inference.load_vector(rng.normal(0, 0.5, weights.vector.shape).astype(np.float32))
         inference.load_normaliser(normaliser if normaliser is None else rng.normal(size=normaliser.shape).astype("f"))
         obs = [rng.normal(0, 1.5, (200, settings.frame_stack, *leaf.shape)).astype(leaf.dtype) for leaf in specs.leaves]
-        by_jax = np.asarray(inference._act(inference._on_cpu, tuple(obs), None))
+        by_jax = np.asarray(inference._jitted["act"](inference._on_cpu, tuple(obs), None))
         assert len(np.unique(by_jax)) > 1
         np.testing.assert_allclose(inference.replica(obs), by_jax, atol=1e-5)
+
+
+def test_a_sampling_replica_is_act_with_numpys_noise_and_one_of_two_draws_is_refused(monkeypatch):
+    plan = plan_for("SAC")
+    inference = Inference(plan.settings, plan.specs, seed=5, envs=4, samples=True)
+    rng = np.random.default_rng(0)
+    inference.load_vector(rng.normal(0, 0.5, len(inference.published().weights.vector)).astype(np.float32))
+    obs, noise = [rng.normal(size=(4, 1, 3)).astype(np.float32)], np.random.default_rng(5)
+    assert inference.replica
+    with pytest.raises(NoReplica):
+        Replica(lambda _, x, key: jax.random.normal(key) - jax.random.normal(key), [], [], rng)
+
+    monkeypatch.setattr(jax.random, "normal", lambda _, shape: noise.standard_normal(shape, np.float32))
+    for _ in range(2):
+        expected = inference._functions["act"](inference._fixed(), obs, np.zeros(2, np.uint32))
+        np.testing.assert_allclose(inference.act(obs), expected, atol=1e-3)

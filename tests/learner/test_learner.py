@@ -5,11 +5,12 @@ import threading
 import jax
 import numpy as np
 import pytest
-from making import plan_for, random_draw
+from making import DISCRETE, plan_for, random_draw
 
 from headrace.errors import RunError
 from headrace.learner.algorithm import Clock
 from headrace.learner.batches import to_batch
+from headrace.specs import LeafSpec, Specs
 
 
 def assert_same(first, second):
@@ -152,4 +153,47 @@ def test_a_batch_split_over_two_devices_learns_what_one_device_does(run):
     assert [shard.data.shape[1] for shard in staged.block.reward.addressable_shards] == [4, 4]
     np.testing.assert_allclose(reports[0].weights.vector, reports[1].weights.vector, atol=1e-4)
     np.testing.assert_allclose(reports[0].priorities, reports[1].priorities, atol=1e-3)
+    assert reports[1].compilations == 1
+
+
+PIXELS = Specs((LeafSpec((), (12, 12, 1), "uint8", scale=1 / 255),), DISCRETE.action)
+
+
+def pixel_draw(plan, updates):
+    draw = random_draw(plan, updates)
+    frames = np.random.default_rng(0).integers(256, size=(len(draw.block.id), 5, 12, 12, 1), dtype=np.uint8)
+    return draw._replace(block=draw.block._replace(frames=(frames,)))
+
+
+def test_frames_reach_the_device_as_unstacked_bytes_and_convolutions_learn_as_in_single_updates(compilations):
+    plan = plan_for(specs=PIXELS, frame_stack=4)
+    learner, draw = plan.make_learner(), pixel_draw(plan, 3)
+    (frames,) = learner.stage(draw).block.frames
+    assert (frames.dtype, frames.shape[1:]) == (np.uint8, (8, 5, 12, 12, 1))
+    state, update = jax.tree.map(jax.numpy.copy, learner.state.algorithm), jax.jit(learner.algorithm.update)
+    for number in range(1, 4):
+        rows = jax.tree.map(lambda array, number=number: array[8 * (number - 1) : 8 * number], draw.block)
+        state, priorities, _ = update(state, to_batch(rows, PIXELS, 4), learner.state.key, Clock(number, 0))
+    old = jax.tree.leaves(learner.state.algorithm)
+    compilations.clear()
+    report = learner.train(draw)
+    np.testing.assert_allclose(report.priorities[-8:], priorities, atol=1e-3)
+    assert (compilations, report.compilations, all(leaf.is_deleted() for leaf in old)) == ([], 1, True)
+    assert "algorithm/online/params/encoder/image0/Convolution_0/kernel" in learner.snapshot()["learner"]
+
+
+def test_bfloat16_rounds_the_products_and_keeps_the_state_in_float32():
+    plans = [plan_for(specs=PIXELS, frame_stack=4, compute_dtype=dtype) for dtype in ("float32", "bfloat16")]
+    learners = [plan.make_learner() for plan in plans]
+    exact, rounded = (learner.train(pixel_draw(plans[0], 1)).priorities for learner in learners)
+    assert 1e-6 < np.abs(exact - rounded).max() < 0.02
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(learners[1].state)} == {"float32", "int32", "uint32"}
+
+
+def test_a_block_may_go_by_way_of_pinned_memory():
+    plan = plan_for()
+    direct, pinning = plan.make_learner(), plan.make_learner()
+    pinning.placement = pinning.placement._replace(pinned=pinning.placement.blocks.with_memory_kind("pinned_host"))
+    reports = [learner.train(random_draw(plan, 2)) for learner in (direct, pinning)]
+    np.testing.assert_array_equal(reports[0].weights.vector, reports[1].weights.vector)
     assert reports[1].compilations == 1

@@ -22,6 +22,7 @@ from headrace.specs import ActionSpec, LeafSpec, Specs
 DISCRETE = Specs((LeafSpec((), (3,), "float32"),), ActionSpec((), "int64", (4,), (0,)))
 CONTINUOUS = Specs(DISCRETE.leaves, ActionSpec((2,), "float32", low=(-1, 300), high=(1, 500)))
 DETERMINISTIC = ("DDPG", "TD3", "APEX_DDPG")
+SOFT = ("SAC", "TQC", "CrossQ")
 TINY_NETWORK = {"fcnet_hiddens": [8]}
 
 
@@ -29,7 +30,7 @@ def experiment(run="DQN", env="ledger:Ledger", steps=400, **config):
     """A config that trains in moments."""
     networks = {
         "SimpleQ": {"model": TINY_NETWORK},
-        "SAC": {"q_model_config": TINY_NETWORK, "policy_model_config": TINY_NETWORK},
+        **dict.fromkeys(SOFT, {"q_model_config": TINY_NETWORK, "policy_model_config": TINY_NETWORK}),
         **dict.fromkeys(("DQN", "APEX"), {"model": TINY_NETWORK, "hiddens": []}),
         **dict.fromkeys(DETERMINISTIC, {"actor_hiddens": [8], "critic_hiddens": [8]}),
     }
@@ -50,7 +51,7 @@ def experiment(run="DQN", env="ledger:Ledger", steps=400, **config):
 def plan_for(run="DQN", specs=None, **config):
     (loaded,) = load_experiments(experiment(run, **config))
     return make_plan(
-        loaded.settings, specs or (CONTINUOUS if run in ("SAC", *DETERMINISTIC) else DISCRETE), loaded.stop
+        loaded.settings, specs or (CONTINUOUS if run in (*SOFT, *DETERMINISTIC) else DISCRETE), loaded.stop
     )
 
 

@@ -1,0 +1,148 @@
+"""What one replay actor takes in and gives out through Ray, and what each runner costs the first shard and the driver.
+
+Runners and the learner are synthetic. From these costs it estimates the load of a run of Ape-X's size.
+"""
+
+import argparse
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import ray
+from synthetic import plan_of
+
+from headrace.cluster.local import local_ray
+from headrace.messages import Fragment, Report, Status, Weights
+from headrace.run.plan import Plan
+from headrace.run.ray_calls import POLL_S
+from headrace.run.ray_roles import MAX_FRAGMENT_S, FirstShard
+from headrace.run.ray_runners import Runners
+from headrace.specs import Kind
+
+APEX_RUNNERS, APEX_ROWS_IN, APEX_BATCHES, BATCH = 360, 12_500, 19, 512  # the rates are per second
+APEX_FRAGMENT = round(APEX_ROWS_IN / APEX_RUNNERS * MAX_FRAGMENT_S)
+LONG_FRAGMENT = 400
+APEX_KEYS = [
+    "n_step=3",
+    "num_envs_per_env_runner=1",
+    "num_steps_sampled_before_learning_starts=1_000_000_000",
+    "replay_buffer_config={type: PrioritizedEpisodeReplayBuffer, capacity: 50_000}",
+]
+
+
+class Cost(NamedTuple):
+    wall_s: float
+    cpu_s: float  # of the process that is watched
+
+
+class IdleRunner:
+    """One actor stands in for all runners, whose loops never end."""
+
+    def whereabouts(self) -> None: ...
+
+    def start(self, *_: Any) -> None: ...
+
+    async def run(self, _: Any) -> None:
+        await asyncio.sleep(3600)
+
+
+def cost_of(call: Callable[[], Any], process: psutil.Process, seconds: float) -> Cost:
+    """Per call. Two are under way at a time if it returns an object reference."""
+    calls, waiting, began, cpu = 0, None, time.perf_counter(), sum(process.cpu_times()[:2])
+    while time.perf_counter() - began < seconds:
+        earlier, waiting, calls = waiting, call(), calls + 1
+        if earlier:
+            ray.get(earlier, timeout=60)
+    if waiting:
+        ray.get(waiting, timeout=60)
+    return Cost((time.perf_counter() - began) / calls, (sum(process.cpu_times()[:2]) - cpu) / calls)
+
+
+def episode(plan: Plan, steps: int) -> Fragment:
+    records = np.zeros(steps + 1, plan.specs.record)
+    records["kind"] = [Kind.START, *[Kind.STEP] * (steps - 1), Kind.TRUNCATED]
+    return Fragment(0, records, np.zeros(steps + 1, np.int32), steps, 0, [], np.ones(steps, np.float32))
+
+
+def replay_costs(workload: str, seconds: float) -> dict[str, Cost]:
+    plan = plan_of(workload, APEX_KEYS)
+    shard: Any = ray.remote(FirstShard).options(max_concurrency=4).remote(plan.replay)
+    process = psutil.Process(ray.get(shard.whereabouts.remote(), timeout=120).pid)
+    long, short = episode(plan, LONG_FRAGMENT), episode(plan, APEX_FRAGMENT)
+    for _ in range(plan.replay.layout.capacity // LONG_FRAGMENT):
+        ray.get(shard.store.remote(0, long), timeout=60)
+    costs = {"in, long": cost_of(lambda: shard.store.remote(0, long), process, seconds)}
+    costs["in, short"] = cost_of(lambda: shard.store.remote(0, short), process, seconds)
+    ids, priorities = ray.get(shard.sample_part.remote(BATCH, 0.4), timeout=60)[0].id, np.ones(BATCH, np.float32)
+
+    def draw() -> Any:
+        shard.total_mass.remote()
+        shard.update_priorities.remote(ids, priorities, 1.0)
+        return shard.sample_part.remote(BATCH, 0.4)
+
+    costs["out"] = cost_of(draw, process, seconds)
+    weights = Weights(0, ray.put(np.zeros(1, np.float32)))
+    ray.get(shard.report.remote(Report(weights, None, None, {}, 0.0, 0.0, 0)), timeout=60)
+    ray.get(shard.advance.remote(None, 0), timeout=60)
+    counts = short._replace(records=short.records[:0], envs=short.envs[:0], priorities=None, rows_elsewhere=short.steps)
+    costs["grant"] = cost_of(lambda: shard.exchange.remote(0, 0, counts, -1), process, seconds)
+    ray.kill(shard)
+
+    record_bytes, row_bytes = (
+        plan.specs.record.itemsize,
+        plan.replay.layout.frames_per_row * long.records["obs0"][0].nbytes,
+    )
+    sizes = {
+        "in, long": (LONG_FRAGMENT, record_bytes),
+        "in, short": (APEX_FRAGMENT, record_bytes),
+        "out": (BATCH, row_bytes),
+    }
+    for name, cost in costs.items():
+        rows, each = sizes.get(name, (0, 0))
+        rates = f"{rows} rows a call: {rows / cost.wall_s:,.0f} rows/s, {rows * each / cost.wall_s / 1e6:,.1f} MB/s, "
+        print(
+            f"{workload}, {name}: {rates * bool(rows)}{cost.cpu_s * 1e3:.2f} ms of the actor's CPU a call", flush=True
+        )
+    return costs
+
+
+def driver_cost(runners: int, seconds: float) -> float:
+    """The share of a core that watching so many runners takes."""
+    plan, actor = plan_of("light"), ray.remote(IdleRunner).remote()
+    settings = plan.settings.model_copy(update={"num_env_runners": runners})
+    watched, deadline = Runners(replace(plan, settings=settings), b"", lambda: actor), time.monotonic() + 120
+    status = Status(collecting_for_s=dict.fromkeys(range(runners), 0.0))
+    watched.release([None])
+    while watched.count("running") < runners and time.monotonic() < deadline:
+        watched.supervise(status)
+        time.sleep(0.05)
+    cost = cost_of(
+        lambda: watched.supervise(ray.cloudpickle.loads(ray.cloudpickle.dumps(status))), psutil.Process(), seconds
+    )
+    ray.kill(actor)
+    return cost.cpu_s / POLL_S
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=3)
+    seconds = parser.parse_args().seconds
+    with local_ray(cpus=2, store_bytes=2 << 30):
+        replay_costs("light", seconds)
+        atari = replay_costs("pixels", seconds)
+        few, many = driver_cost(8, seconds), driver_cost(APEX_RUNNERS, seconds)
+    print(f"driver: {(many - few) / (APEX_RUNNERS - 8) * 1e6:.1f} us a second for each runner")
+    fragments = APEX_RUNNERS / MAX_FRAGMENT_S
+    print("Estimated cores at Ape-X's size:")
+    print(f"  storing, all shards together   {fragments * atari['in, short'].cpu_s:.2f}")
+    print(f"  sampling, all shards together  {APEX_BATCHES * atari['out'].cpu_s:.2f}")
+    print(f"  grants, the first shard alone  {fragments * atari['grant'].cpu_s:.2f}")
+    print(f"  the driver                     {many:.3f}")
+
+
+if __name__ == "__main__":
+    main()

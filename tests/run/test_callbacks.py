@@ -1,0 +1,69 @@
+import gymnasium as gym
+import numpy as np
+import own
+import pytest
+from making import collect, experiment, prepared, results
+
+import headrace
+from headrace.actors.infos import own_part
+from headrace.configs import DQNConfig
+
+LENGTH_4 = {"env": "own:Costly", "env_config": {"lengths": [4]}}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        (None, {"cost": 3.5, "a_b": 1.0}),
+        (["cost"], {"cost": 3.5}),
+        ({"cost": "sum", "text": "sum", "absent": "max"}, {"cost": 0.5 + 1.5 + 2.5 + 3.5}),
+        *(({"cost": fold}, {"cost": value}) for fold, value in (("mean", 2.0), ("min", 0.5), ("max", 3.5))),
+        ([], None),
+    ],
+)
+def test_numbers_from_info_are_folded_over_each_episode_across_fragments(wanted, expected):
+    fragments, _ = collect(prepared(**LENGTH_4, info_metrics=wanted, num_envs_per_env_runner=2), [3, 6])
+    assert [each for fragment in fragments for each in fragment.episode_metrics] == ([expected] * 4 if expected else [])
+
+
+@pytest.mark.parametrize("mode", ["SAME_STEP", "NEXT_STEP"])
+def test_each_env_of_a_vector_gets_the_info_of_its_own_last_step(mode):
+    makers = [lambda length=length: own.Costly({"lengths": [length]}) for length in (1, 5)]
+    envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode[mode])
+    envs.reset()
+    infos = envs.step(np.zeros(2, int))[4]
+    assert [own_part(infos, index)["cost"] for index in range(2)] == [0.5, 0.5]
+
+
+def test_callbacks_report_numbers_that_a_run_can_stop_on_and_cannot_change_ours():
+    config = experiment(**LENGTH_4, callbacks="own:Callbacks", evaluation_interval=1)
+    rows = results(headrace.train(config | {"stop": {"custom_metrics/hundreds": 4}}, output="run").path)
+    assert [(row["training_iteration"], row["custom_metrics"]["hundreds"]) for row in rows] == [(1, 2), (2, 4), (3, 6)]
+    trained, evaluated = (part["env_runners"]["custom_metrics"] for part in (rows[-1], rows[-1]["evaluation"]))
+    assert (trained["twice_mean"], trained["last_cost_max"], trained["cost_min"], evaluated["twice_mean"]) == (
+        8,
+        3.5,
+        3.5,
+        9,
+    )
+    assert "env_runners/custom_metrics/twice_mean" in next(open("run/progress.csv"))  # noqa: SIM115
+
+
+def test_a_builder_takes_a_class_and_its_exception_loses_no_row():
+    class Failing:
+        def on_train_result(self, *, result, **_):
+            if result["training_iteration"] == 2:
+                raise KeyError("mine")
+
+    config = DQNConfig.from_dict(experiment()["config"]).environment("ledger:Ledger").callbacks(Failing)
+    with pytest.raises(headrace.RunError, match=r"(?s)on_train_result failed.*test_callbacks\.py.*mine"):
+        headrace.train(config, output="run")
+    assert len(results("run")) == 2
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "message"), [("own:PerStep", "has on_episode_step"), ("own:Calbacks", "Did you mean Callbacks")]
+)
+def test_callbacks_that_would_never_be_called_are_refused(callbacks, message):
+    with pytest.raises(headrace.InputError, match=f"callbacks: .*{message}"):
+        prepared(callbacks=callbacks)

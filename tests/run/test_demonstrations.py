@@ -1,0 +1,138 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ledger import Ledger, assert_exact
+from making import experiment, on_ray, prepared, results, saved_rows
+
+import headrace
+from headrace.run.demonstrations import load_demonstrations
+from headrace.tools.export import export
+
+SHOWN = 77  # the id of the env that made them
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """A run whose replay has wrapped, and ends in mid-episode."""
+    keys = {"n_step": 3, "frame_stack": 2, "replay_buffer_config": {"capacity": 150}}
+    config = experiment(env="own:Costly", env_config={"id": SHOWN}, **keys) | {"run": "own:Noting"}
+    return headrace.train(config, output=tmp_path_factory.mktemp("shown") / "run").path
+
+
+def rows_of(run, env_id):
+    rows = saved_rows(run)
+    return sorted(
+        str(row) for row in zip(*(each.tolist() for each in rows[:5]), strict=True) if row[0][-1][0] == env_id
+    )
+
+
+def test_a_replay_written_out_prefills_another_run_exactly_and_only_once(recorded):
+    assert "150 transitions" in export(recorded, "shown.npz")
+    keys = {
+        "n_step": 3,
+        "frame_stack": 2,
+        "demonstrations": {"source": "shown.npz"},
+        "observation_filter": "MeanStdFilter",
+    }
+    for steps in (200, 400):
+        headrace.train(experiment(steps=steps, **keys), output="run", resume=True)
+        assert rows_of("run", SHOWN) == rows_of(recorded, SHOWN)
+    assert_exact(saved_rows("run"), n_step=3)
+
+
+@pytest.mark.parametrize("through_ray", [False, True])
+def test_a_share_is_in_every_batch_with_its_fields_and_is_never_evicted(recorded, through_ray, request):
+    keys = {
+        "demonstrations": {"source": recorded, "share": 0.25},
+        "replay_buffer_config": {"capacity": 64},
+        "callbacks": "own:Callbacks",
+        "profile": True,
+    }
+    if through_ray:
+        request.getfixturevalue("shared_ray")
+        config = on_ray(env="own:Costly", steps=1200, optimizer={"num_replay_buffer_shards": 2}, **keys)
+    else:
+        config = experiment(env="own:Costly", steps=1200, **keys)
+    result = headrace.train(config | {"run": "own:Noting"}, output="run")
+    learners = [row["learners"] for row in results("run") if row["learners"]["num_updates_lifetime"]]
+    assert {(each["shown"], each["misflagged"], each["wrong"]) for each in learners} == {(0.25, 0, 0)}
+    assert SHOWN not in saved_rows("run").obs[:, 0]
+    assert result.metrics["replay"]["ratio"] == pytest.approx(2, rel=0.05)
+    assert result.metrics["env_runners"]["custom_metrics"]["twice_max"] == 24
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_a_prefill_is_divided_among_shards(recorded):
+    keys = {"n_step": 3, "frame_stack": 2, "optimizer": {"num_replay_buffer_shards": 2}}
+    headrace.train(on_ray(steps=200, demonstrations={"source": recorded}, **keys), output="run")
+    assert rows_of("run", SHOWN) == rows_of(recorded, SHOWN)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_a_minari_dataset_loads_by_id_and_by_folder(data_format, tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    env, buffers = Ledger({"id": SHOWN}), []
+    for _ in range(6):
+        steps, observations = [], [env.reset()[0].copy()]
+        while not steps or not any(steps[-1][2:]):
+            obs, *rest, _ = env.step(action := len(steps) % 4)
+            steps.append((action, *rest))
+            observations.append(obs.copy())
+        columns = dict(
+            zip(
+                ("actions", "rewards", "terminations", "truncations"),
+                map(np.array, zip(*steps, strict=True)),
+                strict=True,
+            )
+        )
+        buffers.append(EpisodeBuffer(observations=np.array(observations), **columns))
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    minari.create_dataset_from_buffers("ledger/shown-v0", buffers, **spaces, data_format=data_format)
+
+    sources = ["minari:ledger/shown-v0", "minari/ledger/shown-v0"]
+    headrace.train(experiment(steps=10, n_step=2, demonstrations={"source": sources}), output="run")
+    rows = saved_rows("run")
+    assert_exact(rows, n_step=2)
+    assert (rows.obs[:, 0] == SHOWN).sum() == 2 * sum(map(len, buffers))
+    with pytest.raises(headrace.InputError, match="minari download absent-v0"):
+        prepared(demonstrations={"source": "minari:absent-v0"})
+
+
+def write(**changes):
+    arrays = {
+        "observations": np.zeros((3, 4)),
+        "actions": [0, 3],
+        "rewards": [-4, 5],
+        "episode_lengths": [2],
+        "terminated": [1],
+    }
+    np.savez("shown.npz", **arrays | changes)
+    return {"source": "shown.npz"}
+
+
+def test_rewards_are_clipped_as_the_runners_are():
+    ready = prepared(demonstrations=write(), clip_rewards=True)
+    assert load_demonstrations(ready.experiment, ready.plan).records["reward"].tolist() == [0, -1, 1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "config", "message"),
+    [
+        ({"actions": [0, 4]}, {}, "shown.npz: actions holds 4 in row 1, which is outside"),
+        ({}, {"run": "SAC", "env_config": {"continuous": True}}, r"actions holds \[0.0\] in row 0"),
+        ({"observations": np.zeros((3, 5))}, {}, r"observations has rows of shape \(5,\), where \(4,\) is needed"),
+        ({}, {"replay_buffer_config": {"capacity": 1}}, "2 transitions do not fit a replay of 1"),
+        ({}, {"demonstrations": {"source": "absent.npz"}}, "absent.npz: No such file"),
+        ({}, {"demonstrations": {"source": "."}}, "holds no checkpoint"),
+        ({}, {"demonstrations": {"source": "shown.npz", "share": 0.01}}, "gives 0 of the 8 rows"),
+    ],
+)
+def test_demonstrations_that_do_not_fit_are_bad_input(changes, config, message):
+    with pytest.raises(headrace.InputError, match=f"demonstrations.s.*{message}"):
+        headrace.train(experiment(**{"demonstrations": write(**changes)} | config), output="run")
+    assert not Path("run").exists()

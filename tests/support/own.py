@@ -1,0 +1,68 @@
+"""Algorithms, callbacks and augmentations as a user would write them, and an env for them."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from ledger import Ledger
+
+from headrace.algorithms import DQN
+
+
+class Noting(DQN):
+    """Its metrics show what its batches held."""
+
+    class Settings(DQN.Settings):
+        marker: float = 1.0
+
+    extra_fields: ClassVar = {"cost": (), "seen": (2,)}
+
+    def annotate(self, weights, obs, action, key):
+        return {"seen": jnp.stack([obs[0][:, -1, 2], action], axis=-1)}
+
+    def update(self, state, batch, key, clock):
+        state, priorities, metrics = super().update(state, batch, key, clock)
+        env_id, t = batch.obs[0][:, -1, 0], batch.obs[0][:, -1, 2]
+        expected = jnp.stack([t + 0.5, t, batch.action], axis=-1)
+        errors = jnp.abs(jnp.column_stack([batch.extras["cost"], batch.extras["seen"]]) - expected)
+        shown = {"shown": (env_id == 77).mean(), "misflagged": ((env_id == 77) != batch.is_demonstration).mean()}
+        return state, priorities, metrics | shown | {"wrong": errors.sum(), "marker": self.settings.marker}
+
+
+class WithoutSettings:
+    pass
+
+
+class ShortOfPriorities(DQN):
+    def update(self, state, batch, key, clock):
+        state, priorities, metrics = super().update(state, batch, key, clock)
+        return state, priorities.mean(), metrics
+
+
+class Raising(DQN):
+    def update(self, state, batch, key, clock):
+        raise ZeroDivisionError("my loss")
+
+
+class Costly(Ledger):
+    def step(self, action):
+        cost = self.obs[2] + 0.5
+        return *super().step(action)[:4], {"cost": cost, "a/b": True, "text": "x", "nan": float("nan")}
+
+
+class Callbacks:
+    def on_episode_end(self, episode):
+        episode.custom_metrics["twice"] = 2 * episode.length + episode.in_evaluation
+        episode.custom_metrics["last_cost"] = episode.info["cost"]
+
+    def on_train_result(self, result):
+        result["custom_metrics"]["hundreds"] = result["num_env_steps_sampled_lifetime"] / 100
+        result["training_iteration"] = -1
+
+
+class PerStep:
+    def on_episode_step(self, **_):
+        pass
+
+
+def without_rewards(batch, key, value=0.0):
+    return batch._replace(reward=jnp.full_like(batch.reward, value), discount=0 * batch.discount)

@@ -1,0 +1,43 @@
+"""Each example runs as it stands, and learns."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+LAST_NUMBER = {
+    "custom_algorithm": (-300, 0),
+    "custom_env": (0.95, 1),
+    "custom_network": (200, 500),
+    "replay_alone": (0.9**4 - 1e-3, 0.9**4 + 1e-3),
+}
+
+
+@pytest.fixture
+def printed_by(monkeypatch, capsys):
+    def run(name):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return [line.rpartition(" ")[2] for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+@pytest.mark.parametrize("name", LAST_NUMBER)
+def test_it_reaches_its_goal(name, printed_by):
+    lowest, highest = LAST_NUMBER[name]
+    assert lowest <= float(printed_by(name)[-1]) <= highest
+
+
+def test_the_lock_opens_with_demonstrations_and_not_without(printed_by):
+    assert printed_by("demonstrations") == ["0.0", "1.0"]
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_the_sweep_finds_the_rate_that_learns(printed_by):
+    assert printed_by("sweep")[-1].endswith("lr=0.001")
+
+
+def test_no_example_is_left_out():
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*LAST_NUMBER, "demonstrations", "sweep"}
