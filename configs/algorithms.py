@@ -22,6 +22,13 @@ from headrace.configs.values import (
 )
 
 
+class OwnSettings(Settings):
+    """The base for an algorithm that is like none of ours. It explores by drawing from its policy."""
+
+    model: sections.QModelSettings = sections.QModelSettings()
+    exploration_config: sections.SamplingExploration = sections.SamplingExploration()
+
+
 class QSettings(Settings):
     action_kinds = ("discrete",)
 

@@ -35,7 +35,8 @@ def resolve_settings(kind: type[Settings], layers: list[Layer], findings: Findin
             partial(_new_name, kind),
             partial(_set_aside, kind, findings),
         )
-    legacy.rewrite(entries, kind)
+    if kind.imported:
+        legacy.rewrite(entries, kind)
     values = entries.nested()
     if values.get("num_env_runners", kind.model_fields["num_env_runners"].default) == 0:
         # A run in one process must repeat exactly, so it ignores the clock unless asked.

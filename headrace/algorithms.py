@@ -1,6 +1,6 @@
 """What an algorithm of your own is made from: the built-in ones to extend, and their parts."""
 
-from headrace.configs.schema import Settings
+from headrace.configs.algorithms import OwnSettings as Settings
 from headrace.configs.sections import NetworkSettings
 from headrace.learner.actor_critic import Actor, Critics
 from headrace.learner.algorithm import Clock

@@ -60,7 +60,9 @@ def _model(inference: Inference, specs: Specs, frame_stack: int) -> Any:
 
 def _in_env_units(action: jax.Array, spec: ActionSpec) -> jax.Array:
     if spec.discrete:
-        return jnp.asarray(spec.to_env(np.arange(spec.size)).astype(np.int32))[action]
+        # Not by indexing: jax2onnx gives a batched gather of rows the wrong shape.
+        choices = np.moveaxis(spec.to_env(np.arange(spec.size)).astype(np.int32), 0, -1)
+        return ((action == np.arange(spec.size, dtype=np.int32)) * choices).sum(axis=-1)
     low, high = np.array(spec.low), np.array(spec.high)
     scaled = np.float32((low + high) / 2) + action * np.float32((high - low) / 2)
     scaled = jnp.minimum(jnp.maximum(scaled, np.float32(low)), np.float32(high))

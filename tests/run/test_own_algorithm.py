@@ -26,6 +26,11 @@ def test_own_keys_and_fields_reach_the_update_through_training_resuming_and_load
     assert headrace.load_policy("run").act(np.zeros(4)) in range(4)
 
 
+def test_one_that_extends_none_of_ours_learns():
+    config = {"env": "own:PayingTwo", "run": "own:Bandit", "stop": {"timesteps_total": 1200}, "seed": 0}
+    assert headrace.load_policy(headrace.train(config).path).act(np.zeros(4)) == 2
+
+
 def test_settings_travel_to_another_process_by_their_import_path():
     settings = load_experiments(noting(marker=3))[0].settings
     assert pickle.loads(pickle.dumps(settings)) == settings

@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ledger import assert_exact
-from making import experiment, newest, prepared, random_draw, results, saved_rows
+from making import all_rows, experiment, newest, prepared, random_draw, results, saved_rows
 
 import headrace
+from headrace.buffer import ReplayBuffer
 from headrace.checked_files import CheckedFiles
 from headrace.checkpoint import FORMAT_VERSION, checkpoints_in, open_checkpoint
-from headrace.run.evaluate import evaluate
 from headrace.run.in_process import InProcessPipeline
+from headrace.tools.evaluate import evaluate
 
 STEPS = "num_env_steps_sampled_lifetime"
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -339,3 +340,15 @@ def test_a_save_that_hangs_is_reported(monkeypatch):
     with pytest.raises(headrace.RunError, match=r"waits for a checkpoint in .* no file has been written"):
         headrace.train(config(10, stall_timeout_s=0.5), output="run")
     released.set()
+
+
+def test_the_kept_best_policy_and_episodes_file_open_whole():
+    expected, policy = (
+        json.loads((FIXTURES / "best_2/expected.json").read_text()),
+        headrace.load_policy(FIXTURES / "best_2"),
+    )
+    assert [policy.act(obs) for obs in expected["observations"]] == expected["actions"]
+    replay = ReplayBuffer(1000, n_step=2)
+    replay.load(FIXTURES / "episodes_1.npz")
+    assert len(replay) == len(headrace.load_replay(FIXTURES / "format_2/own"))
+    assert_exact(all_rows(replay._table), n_step=2)

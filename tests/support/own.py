@@ -2,10 +2,11 @@
 
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from ledger import Ledger
 
-from headrace.algorithms import DQN
+from headrace.algorithms import DQN, Settings
 
 
 class Noting(DQN):
@@ -26,6 +27,35 @@ class Noting(DQN):
         errors = jnp.abs(jnp.column_stack([batch.extras["cost"], batch.extras["seen"]]) - expected)
         shown = {"shown": (env_id == 77).mean(), "misflagged": ((env_id == 77) != batch.is_demonstration).mean()}
         return state, priorities, metrics | shown | {"wrong": errors.sum(), "marker": self.settings.marker}
+
+
+class Bandit:
+    """Made of nothing but the shared keys: each action's value moves towards its rewards."""
+
+    Settings = Settings
+
+    def __init__(self, settings, specs):
+        self.actions = specs.action.size
+
+    def init(self, key):
+        return jnp.zeros(self.actions)
+
+    def weights(self, state):
+        return state
+
+    def act(self, weights, obs, key):
+        scores = jnp.tile(weights, (len(obs[0]), 1))
+        return scores.argmax(axis=-1) if key is None else jax.random.categorical(key, scores)
+
+    def update(self, state, batch, key, clock):
+        errors = batch.reward - state[batch.action]
+        return state.at[batch.action].add(0.05 * errors), jnp.abs(errors), {}
+
+
+class PayingTwo(Ledger):
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, float(action == 2), *rest
 
 
 class WithoutSettings:
