@@ -27,12 +27,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install $(PEERS)/.installed
-	$(BIN)/python benchmarks/throughput.py --peer-python $(PEERS)/bin/python --json runs/throughput.json
-	$(BIN)/python benchmarks/solving.py --peer-python $(PEERS)/bin/python
-	$(BIN)/python benchmarks/start_up.py
+# All contenders stay on the CPU; only the learner's own benchmark takes a GPU.
+bench: ON_CPU := CUDA_VISIBLE_DEVICES= $(BIN)/python
+bench: $(VENV)/.installed-bench $(PEERS)/.installed
+	$(ON_CPU) benchmarks/throughput.py --peer-python $(PEERS)/bin/python --json runs/throughput.json
+	$(BIN)/python benchmarks/chart.py runs/throughput.json runs/throughput.png
+	$(ON_CPU) benchmarks/solving.py --peer-python $(PEERS)/bin/python
+	$(ON_CPU) benchmarks/start_up.py
 	$(BIN)/python benchmarks/learner.py
-	$(BIN)/python benchmarks/scale.py
+	$(ON_CPU) benchmarks/scale.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or newer: make PYTHON=python3.11")'
@@ -46,6 +49,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install --compile -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(VENV)/.installed-bench: $(VENV)/.installed
+	$(BIN)/python -m pip install --compile -c constraints.txt -e ".[atari,plot]"
 	touch $@
 
 $(PEERS)/.installed: benchmarks/peers/requirements.txt

@@ -150,7 +150,7 @@ class _Tidied(gym.Env[Any, Any]):
         return self._reset()
 
     def render(self) -> Any:
-        return self.env.render()
+        return self.env.render() if hasattr(self.env, "render") else None
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

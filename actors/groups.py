@@ -108,7 +108,13 @@ class VectorGroup:
             leaves_reached = [values[at] for values in reached]
             rewards = np.asarray(rewards, float)[at].tolist()
             recorder.step(
-                at, leaves_reached, actions[at], rewards, kinds[at].tolist(), partial(own_part, info), goes_on
+                at,
+                leaves_reached,
+                actions[at],
+                rewards,
+                kinds[at].tolist(),
+                partial(own_part, info, self.count),
+                goes_on,
             )
 
         started = ended

@@ -25,22 +25,29 @@ class Portable:
         self.info = {key: value for key, value in entries if type(key) is str and _is_plain(value)}
 
 
-def own_part(infos: Mapping[str, Any], index: int) -> Mapping[str, Any]:
+def own_part(infos: Mapping[str, Any], envs: int, index: int) -> Mapping[str, Any]:
     """From a vector env's `info`, which has an array for each key and beside it a mask of the envs that gave one."""
     if PORTABLE in infos:
         return infos[PORTABLE][index].info
     own = {}
     for key, values in infos.items():
-        if not str(key).startswith("_") and (f"_{key}" not in infos or infos[f"_{key}"][index]):
+        mask: Any = infos.get(f"_{key}")
+        if not str(key).startswith("_") and (not _is_per_env(mask, envs) or np.all(mask[index])):
             if isinstance(values, Mapping):
-                own[key] = own_part(values, index)
-            elif isinstance(values, list) or getattr(values, "ndim", 0) > 0:
+                own[key] = own_part(values, envs, index)
+            elif _is_per_env(values, envs):
                 own[key] = values[index]
     # Where an env resets in the step that ends its episode, the rest is about the reset.
     return own.get("final_info", own)
 
 
+def _is_per_env(values: Any, envs: int) -> bool:
+    return (isinstance(values, list) or getattr(values, "ndim", 0) > 0) and len(values) == envs
+
+
 def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
     if type(value) in (list, tuple):
         return all(map(_is_plain, value))
     return type(value) in (bool, int, float, str) or (

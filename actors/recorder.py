@@ -92,9 +92,9 @@ class Recorder:
         episode = self._totals[env][0], int(self._totals[env][1])
         self._totals[env] = [0.0, 0]
         if env < self._reporting:
-            self._episodes.append(episode)
             if self._notes and (metrics := self._notes.close(env, *episode, info_of(env))):
                 self._metrics.append(metrics)
+            self._episodes.append(episode)  # last: a callback that always raises must not look like progress
 
     def _write_extras(self, at: slice, info_of: InfoOf) -> None:
         envs = self._envs[at]

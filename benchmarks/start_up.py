@@ -10,7 +10,7 @@ from statistics import median
 
 from running import headrace, peer_output, spread, train
 
-BARE = "import json, ray, time; ray.init(); print(json.dumps(time.time()))"
+BARE = "import json, ray, time; ray.init(address='local'); print(json.dumps(time.time()))"
 
 
 def bare_init() -> float:
@@ -38,10 +38,10 @@ def main() -> None:
     turns = []
     for _ in range(parser.parse_args().turns):
         with tempfile.TemporaryDirectory() as cache:
-            os.environ["XDG_CACHE_HOME"] = cache
+            os.environ.update(XDG_CACHE_HOME=cache, NUMBA_CACHE_DIR=cache)
             quick = seconds_of("--help"), seconds_of("check", "cartpole-dqn", "--no-env")
             turns.append((bare_init(), first_update(), first_update(), *quick))
-    names = "ray.init", "first update, empty cache", "first update", "--help", "check --no-env"
+    names = "ray.init", "first update, empty caches", "first update", "--help", "check --no-env"
     for name, seconds in zip(names, zip(*turns, strict=True), strict=True):
         ratio = median(each / turn[0] for each, turn in zip(seconds, turns, strict=True))
         print(f"{name:<28}{spread(seconds, digits=2):<24}{ratio:.2f}")

@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+from peers.turn import WORKLOADS
 from running import STEPS, TIMEOUT_S, peer_output, spread, train_for
 
 HERE = Path(__file__).parent
@@ -20,7 +21,11 @@ ONE, TWO = ("--threads", "1"), ("--threads", "2")
 SETTINGS = {
     "light": {"SBX": [()], "SB3": [ONE, TWO], "RLlib": [ONE, (*ONE, "--processes", "1")]},
     "heavy": {"SBX": [()], "SB3": [ONE, TWO], "RLlib": [ONE, (*TWO, "--processes", "1")]},
-    "pixels": {"SBX": [()], "SB3": [TWO, (*TWO, "--processes", "8")], "RLlib": [TWO, (*TWO, "--processes", "1")]},
+    "pixels": {
+        "SBX": [(), ("--processes", "8")],
+        "SB3": [TWO, (*TWO, "--processes", "8")],
+        "RLlib": [TWO, (*TWO, "--processes", "1")],
+    },
 }
 
 
@@ -30,7 +35,10 @@ def headrace_turn(workload: str, seed: int, seconds: float, skip: int, *options:
         rows = train_for(config, run, skip, seconds, "--set", f"seed={seed}", *options)
     steps = rows[-1][STEPS] - rows[0][STEPS]
     lag = sum((row[STEPS] - last[STEPS]) * (row["env_runners"]["policy_lag_mean"] or 0) for last, row in pairwise(rows))
-    return {"Headrace": steps / (rows[-1]["time_total_s"] - rows[0]["time_total_s"]), "policy lag": lag / steps}
+    # Only steps that have been trained on count.
+    updates = rows[-1]["learners"]["num_updates_lifetime"] - rows[0]["learners"]["num_updates_lifetime"]
+    trained = updates * WORKLOADS[workload].steps_per_update
+    return {"Headrace": trained / (rows[-1]["time_total_s"] - rows[0]["time_total_s"]), "policy lag": lag / steps}
 
 
 def peer_turn(python: str, peer: str, workload: str, seed: int, seconds: float, settings: tuple[str, ...]) -> float:

@@ -1,6 +1,6 @@
 """Episodes as named arrays, the form in which they come from outside and go out again. NumPy only."""
 
-import os
+import json
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from headrace.specs import ActionSpec, Kind, LeafSpec, Specs, storage_dtype
 FORMAT_VERSION = 1
 OBSERVATIONS, EXTRAS = "observations", "extras"
 _REQUIRED = ("actions", "rewards", "episode_lengths", "terminated")
-_OPTIONAL = ("sampled", "format_version")
+_OPTIONAL = ("sampled", "paths", "format_version")
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -78,6 +78,7 @@ def to_arrays(episodes: Episodes, specs: Specs) -> dict[str, np.ndarray]:
         "episode_lengths": np.diff(ends, prepend=-1) - 1,
         "terminated": kinds[ends] == Kind.TERMINATED,
         "sampled": episodes.sampled,
+        "paths": np.array(json.dumps({observation_name(leaf): leaf.path for leaf in specs.leaves}, default=str)),
         "format_version": np.array(FORMAT_VERSION),
     }
 
@@ -114,7 +115,10 @@ def specs_in(arrays: Arrays) -> Specs:
     """As far as the arrays show them."""
     names = [name for name in arrays if name.partition("/")[0] == OBSERVATIONS] or [OBSERVATIONS]
     _check_names(arrays, [*names, *_REQUIRED])
-    paths = [tuple(int(key) if key.isdecimal() else key for key in name.split("/")[1:]) for name in names]
+    stated = json.loads(str(arrays.get("paths", "{}")))
+    paths = [
+        tuple(stated.get(name, (int(key) if key.isdecimal() else key for key in name.split("/")[1:]))) for name in names
+    ]
     leaves = [
         LeafSpec(path, arrays[name].shape[1:], storage_dtype(arrays[name].dtype))
         for path, name in zip(paths, names, strict=True)
@@ -124,10 +128,10 @@ def specs_in(arrays: Arrays) -> Specs:
     return Specs(tuple(leaves), action, None, tuple(extras))
 
 
-def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+def read_npz(path: Path) -> dict[str, np.ndarray]:
     arrays, name = {}, "it"
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             for name in archive:
                 arrays[name] = np.asarray(archive[name])
     except (ValueError, zipfile.BadZipFile, zlib.error, EOFError) as error:

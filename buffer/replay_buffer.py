@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from headrace.buffer import episodes
 from headrace.buffer.layout import MAX_N_STEP, Layout
 from headrace.buffer.table import Table
 from headrace.messages import Batch, Block
-from headrace.places import replacing
+from headrace.places import place, replacing
 from headrace.specs import ActionSpec, Kind, LeafSpec, Specs, storage_dtype
 
 
@@ -107,13 +106,13 @@ class ReplayBuffer:
             raise ValueError("cannot save an empty replay")
         with self._lock:
             contents = self._table.contents()
-        with replacing(Path(path).expanduser()) as draft:
+        with replacing(place(path)) as draft:
             episodes.write_npz(draft, episodes.to_arrays(episodes.episodes_in(contents), contents.layout.specs))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Add the episodes of an `.npz` file. One that does not fit is refused whole."""
         try:
-            arrays = episodes.read_npz(Path(path).expanduser())
+            arrays = episodes.read_npz(place(path))
             with self._lock:
                 table = self._table or Table(Layout(episodes.specs_in(arrays), *self._settings), 1, self._seed)
                 table.add_episodes(episodes.from_arrays(arrays, table.layout.specs))

@@ -140,7 +140,7 @@ def _started(cpus: int, store_bytes: int, gpus: int) -> Iterator[None]:
 @contextmanager
 def _guarded() -> Iterator[None]:
     from ray._private import node, ray_constants, services
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     def spawn(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
         if sys.platform == "linux":

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import psutil
 
-from headrace.configs.schema import Settings
-
 SHARED_MEMORY = Path("/dev/shm")
 CGROUP = Path("/sys/fs/cgroup")
 GPU_PROBE_TIMEOUT_S = 120
@@ -59,10 +57,10 @@ def keep_to_cpus(threads: int) -> None:
         os.environ[pool] = str(threads)
 
 
-def limit_gpu_memory(settings: Settings) -> None:
+def limit_gpu_memory(gpus: float) -> None:
     """Before JAX starts: a learner with a part of a GPU takes only that part of its memory."""
-    if settings.num_gpus and settings.num_gpus < 1:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.8 * settings.num_gpus:.3f}")
+    if 0 < gpus < 1:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.8 * gpus:.3f}")
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from headrace.configs import rllib_keys
 from headrace.configs.files import Document
 from headrace.errors import InputError
+from headrace.imports import is_import_path
 
 if TYPE_CHECKING:
     from headrace.run.stepwise import Algorithm
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _MERGED = (
     *("env_config", "model", "model_config", "q_model_config", "policy_model_config", "replay_buffer_config"),
     *("exploration_config", "evaluation_config", "optimizer", "optimization"),
+    *("demonstrations", "augmentation_config"),
 )
 
 
@@ -91,7 +93,8 @@ class AlgorithmConfig:
     def as_document(self, label: str) -> Document:
         files = {file for file, _ in self._places.values()}
         lines = {("config", key): line for key, (_, line) in self._places.items()} if len(files) == 1 else {}
-        return Document({"run": self._run, "config": plain_copy(self._values)}, files.pop() if lines else label, lines)
+        config = {key: value for key, value in plain_copy(self._values).items() if key != "run"}
+        return Document({"run": self._algorithm, "config": config}, files.pop() if lines else label, lines)
 
     def build(
         self, env: Any = None, output: Any = None, logger_creator: Any = None, use_copy: bool = True
@@ -123,10 +126,15 @@ class AlgorithmConfig:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._values!r})"
 
-    def _defaults(self) -> dict[str, Any]:
-        from headrace.configs.algorithms import ALGORITHMS
+    @property
+    def _algorithm(self) -> str:
+        """`.training(run="module:Name")` puts the user's own in place of the builder's."""
+        return self._values.get("run", self._run)
 
-        defaults = ALGORITHMS[self._run].model_validate({}).model_dump()
+    def _defaults(self) -> dict[str, Any]:
+        from headrace.configs.own_algorithms import settings_class
+
+        defaults = settings_class(self._algorithm).model_validate({}).model_dump()
         return {"env": None, "model_config": {}, **({"optimization": {}} if "alpha_lr" in defaults else {}), **defaults}
 
     def _set(self, keys: Mapping[str, Any]) -> Self:
@@ -134,8 +142,10 @@ class AlgorithmConfig:
             raise InputError("AlgorithmConfig is only a base. Start from an algorithm's builder, such as DQNConfig.")
         caller = sys._getframe(2)
         for key, value in keys.items():
-            if (key, value) == ("run", self._run):
-                continue
+            if key == "run" and not is_import_path(str(value)) and value != self._run:
+                raise InputError(
+                    f"{type(self).__name__} builds {self._run}, not {value}. Use that algorithm's builder."
+                )
             if dataclasses.is_dataclass(value) and key.endswith("model_config") and not isinstance(value, type):
                 value = dataclasses.asdict(value)  # RLlib's own DefaultModelConfig
             newest = rllib_keys.ALIASES.get(key, key)

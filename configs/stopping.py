@@ -19,6 +19,8 @@ def result_key(written: str, origin: Origin, settings: Settings | None, findings
     key = metrics.newest_name(written)
     if key.startswith(metrics.CUSTOM_GROUPS[:2]) and not key.endswith(("_mean", "_min", "_max")):
         findings.problem(origin, f"is not a result key. Did you mean {key}_mean?")
+    elif key.startswith(metrics.CUSTOM_GROUPS[2]) and settings and not settings.callbacks:
+        findings.problem(origin, f"will never have a value without callbacks. Did you mean env_runners/{key}?")
     elif key not in metrics.METRICS + metrics.EVALUATION_METRICS and not key.startswith(metrics.CUSTOM_GROUPS):
         hint = suggestion(key, metrics.METRICS + metrics.EVALUATION_METRICS) or suggestion(key, metrics.OLDER_NAMES)
         findings.problem(origin, "is not a result key." + (hint or f" Choose from {', '.join(metrics.METRICS)}."))

@@ -12,6 +12,7 @@ from headrace.configs.files import Document, KeyPath, parse
 from headrace.configs.findings import Findings, Origin, dotted
 from headrace.configs.sources import ConfigSource, experiments_in, open_source
 from headrace.errors import InputError
+from headrace.imports import sparing_the_gpu
 
 MAX_TRIALS = 1000
 SEED_STRIDE = 1_000_000  # between the samples of a setting, so that they stay apart under a grid of seeds
@@ -30,6 +31,7 @@ class Overrides:
     imports_code: bool = True
 
 
+@sparing_the_gpu()
 def load_experiments(source: ConfigSource, overrides: Overrides | None = None) -> list[Experiment]:
     overrides = overrides or Overrides()
     document, path = open_source(source)

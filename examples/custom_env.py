@@ -35,7 +35,8 @@ class Courier(gym.Env):
     def observe(self) -> dict[str, np.ndarray]:
         reached = self.courier + MOVES
         legal = ((reached >= 0) & (reached < self.size)).all(axis=1)
-        return {"courier": self.courier / self.size, "parcel": self.parcel / self.size, "action_mask": legal}
+        courier, parcel = np.float32([self.courier, self.parcel]) / self.size
+        return {"courier": courier, "parcel": parcel, "action_mask": legal.astype(np.int8)}
 
     def render(self) -> np.ndarray:
         picture = np.full((self.size, self.size, 3), 240, np.uint8)

@@ -4,7 +4,8 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -47,12 +48,27 @@ def import_module(name: str, wanted_for: str) -> ModuleType:
         raise UserCodeError.of(error, f"importing {name}") from error
 
 
+@contextmanager
+def sparing_the_gpu() -> Iterator[None]:
+    """If the user's code starts JAX in the driver meanwhile, it does not reserve the memory that the learner needs."""
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    ours = name not in os.environ
+    os.environ.setdefault(name, "false")
+    try:
+        yield
+    finally:
+        if ours:
+            os.environ.pop(name, None)
+
+
 def import_extra(module: str, what: str, extra: str) -> Any:
     try:
-        return importlib.import_module(module)
+        found = importlib.import_module(module)
     except ImportError as error:
-        cause = "" if error.name == module.partition(".")[0] else f"\n({error})"
-        raise InputError(needs_extra(what, extra) + cause) from None
+        raise InputError(needs_extra(what, extra) + ("" if error.name == module else f"\n({error})")) from None
+    if not found.__file__:  # just a folder of that name
+        raise InputError(needs_extra(what, extra))
+    return found
 
 
 def find(path: str) -> Any:

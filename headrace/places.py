@@ -54,17 +54,21 @@ def replace_contents(path: Path, data: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A place to write a local file in, with the same suffix. It becomes `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder:
-        yield Path(folder, path.name)
-        Path(folder, path.name).replace(path)
+    """A local file of the same name to write. It becomes `path` only if the block succeeds."""
+    beside = None if is_remote(path) else next(each for each in path.absolute().parents if each.exists())
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=beside) as folder:
+        yield (draft := Path(folder, path.name))
+        if is_remote(path):
+            write_durably(path, draft.read_bytes())
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(path)
 
 
 @contextmanager
 def output_file(location: Location, option: str, suffixes: Sequence[str]) -> Iterator[Path]:
     """`replacing`, for a file that a command was told to write."""
-    path = Path(os.path.expanduser(location))
+    path = place(location)
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise InputError(f"{option}: {location} must be a file whose name ends in {' or '.join(suffixes)}.")
     try:

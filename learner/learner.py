@@ -116,7 +116,8 @@ class Learner:
         ticket, now = staged.ticket, time.perf_counter()
         inputs = Inputs(staged.block, np.float32(ticket.env_steps), ticket.normaliser)
         self.state, outcome = self._fused.run(self.state, inputs, ticket.updates)
-        jax.copy_to_host_async(outcome)
+        with jax.transfer_guard_device_to_host("allow"):
+            jax.copy_to_host_async(outcome)
         return Running(outcome, ticket, now)
 
     def _finish(self, running: Running) -> Report:

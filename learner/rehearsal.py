@@ -28,6 +28,9 @@ def rehearse(settings: Settings, specs: Specs, frames_per_row: int) -> Specs:
     rows, fused = settings.train_batch_size, FusedUpdate(algorithm, settings, specs)
     block = padded(for_device(blank_block(specs, frames_per_row), specs), rows)
     state = jax.eval_shape(fused.init, _KEY)
+    for path, leaf in jax.tree.leaves_with_path(state.algorithm):
+        if getattr(leaf.dtype, "kind", "") not in ("b", "i", "u", "f"):
+            raise Unfit(f"the state has {leaf.dtype} at {jax.tree_util.keystr(path)}, which a checkpoint cannot hold")
     inputs = Inputs(jax.tree.map(lambda array: array[None], block), np.float32(0), blank_normaliser(settings, specs))
     after, priorities, metrics = jax.eval_shape(fused.update, state, inputs, np.uint32(0))
     _same("the state that update returns", after.algorithm, state.algorithm)

@@ -24,6 +24,8 @@ def from_arrays(like: Any, arrays: dict[str, np.ndarray]) -> Any:
             raise InputError(f"the saved arrays have no {_name(path)} of shape {leaf.shape}")
         return array
 
+    if surplus := arrays.keys() - {name for name, _, _ in layout_of(like)}:
+        raise InputError(f"the saved arrays have {min(surplus)}, for which the networks have no place")
     return jax.tree.map_with_path(find, like)
 
 

@@ -94,6 +94,11 @@ def test_progress_is_live_on_a_terminal():
     assert b"400 steps" in shown
 
 
+def test_the_driver_of_a_run_through_ray_imports_neither_jax_nor_numba():
+    code = "import sys, headrace.run.launch, headrace.run.on_ray; sys.exit(bool({'jax', 'numba'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], timeout=100).returncode == 0
+
+
 def test_the_wheel_holds_every_folder_under_one_name():
     source = copytree(CHECKOUT, "source", symlinks=True, ignore=ignore_patterns(".*", "build", "runs", "*.egg-info"))
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", source]

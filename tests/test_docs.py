@@ -23,8 +23,10 @@ def test_a_pages_snippets_run_and_its_links_exist(page):
             Path("snippet.yaml").write_text(code)
             assert load_experiments("snippet.yaml")[0].notices == []
     for target, _, heading in re.findall(r"\]\(([\w/.-]+)(#([\w-]+))?\)", text):
-        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
-        assert not heading or heading in [each.lower().replace(" ", "-") for each in headings]
+        assert (page.parent / target).exists()
+        if heading:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
+            assert heading in [each.lower().replace(" ", "-") for each in headings]
 
 
 def test_the_config_reference_is_up_to_date():

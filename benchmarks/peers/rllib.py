@@ -8,12 +8,35 @@ import ray
 import torch
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
+from ray.rllib.core.models.configs import MLPEncoderConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
 from ray.tune.registry import register_env
 from turn import WORKLOADS, Stopwatch, arguments
 
 NATURE = [[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"]]
+
+
+class Joined(torch.nn.Module):
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, batch: Any) -> Any:
+        return self.encoder({"obs": torch.cat([batch["obs"], batch["actions"]], dim=-1)})
+
+
+class PlainCritics(SACCatalog):
+    """256x256 on the observation and the action, as in the others. RLlib's own critics would be four times as large."""
+
+    def build_qf_encoder(self, framework: str) -> Any:
+        inputs = self.observation_space.shape[0] + self.action_space.shape[0]
+        layers = MLPEncoderConfig(
+            input_dims=[inputs], hidden_layer_dims=[256], output_layer_dim=256, output_layer_activation="relu"
+        )
+        return Joined(layers.build(framework=framework))
 
 
 def pong(_: Any) -> Any:
@@ -23,9 +46,10 @@ def pong(_: Any) -> Any:
 def make_config(name: str, seed: int, runners: int) -> Any:
     workload = WORKLOADS[name]
     if name == "heavy":
-        # RLlib adds a layer of its own to each critic, the fusion net. Without it they are 256x256.
-        model = DefaultModelConfig(fcnet_hiddens=[256, 256], fcnet_activation="relu", fusionnet_hiddens=[])
-        config = SACConfig().environment("Pendulum-v1")
+        model = DefaultModelConfig(fcnet_hiddens=[256, 256], fcnet_activation="relu")
+        config = (
+            SACConfig().environment("Pendulum-v1").rl_module(rl_module_spec=RLModuleSpec(catalog_class=PlainCritics))
+        )
     else:
         config = DQNConfig().environment("CartPole-v1" if name == "light" else "pong")
         config.training(dueling=False, double_q=False, epsilon=[[0, 1.0], [1000, 0.05]])

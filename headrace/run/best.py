@@ -19,17 +19,17 @@ from headrace.checkpoint import (
 from headrace.configs import metrics
 from headrace.errors import InputError, RunError
 from headrace.messages import Published
-from headrace.run.directory import BEST
+from headrace.run.directory import BEST, best_policies_in
 
 log = logging.getLogger("headrace")
 
 
 class BestPolicy:
     def __init__(self, run: Path, layout: list[tuple[str, tuple[int, ...], str]]) -> None:
-        self._folder, self._layout = run / BEST, layout
+        self._run, self._layout = run, layout
         self._score = -math.inf
         with suppress(InputError, IndexError):
-            self._score = open_checkpoint(checkpoints_in(self._folder)[-1]).manifest["score"]
+            self._score = open_checkpoint(best_policies_in(run)[-1]).manifest["score"]
 
     def offer(self, policy: Published, manifest: dict[str, Any]) -> None:
         """Of two that score alike, the later has learned more, and wins."""
@@ -42,10 +42,10 @@ class BestPolicy:
             for (name, shape, dtype), part in zip(self._layout, parts, strict=True)
         }
         try:
-            earlier = checkpoints_in(self._folder)
+            earlier, present = best_policies_in(self._run), checkpoints_in(self._run / BEST)
             # The newest is the one that is read, also after a run has gone back.
-            number = max([manifest["iteration"], *(int(path.name.partition("_")[2]) + 1 for path in earlier)])
-            path = self._folder / f"checkpoint_{number:06d}"
+            number = max([manifest["iteration"], *(int(path.name.partition("_")[2]) + 1 for path in present)])
+            path = self._run / BEST / f"checkpoint_{number:06d}"
             with writing_checkpoint(path, manifest | {"score": score, "replay": []}) as draft:
                 draft.files.write_arrays(POLICY, arrays)
                 if policy.normaliser is not None:

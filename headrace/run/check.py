@@ -31,9 +31,11 @@ def describe(experiment: Experiment, with_env: bool) -> dict[str, Any]:
         notices.append(experiment.about("stop", NO_STOP))
     if with_env:
         from headrace.actors.random_play import episode_starts_per_step
+        from headrace.run.demonstrations import demonstrations_for
         from headrace.run.preflight import blaming, memory_shortages, prepare
 
         prepared = prepare(experiment)
+        demonstrations_for(prepared.experiment, prepared.plan, None)
         with blaming(experiment):
             starts_per_row = episode_starts_per_step(prepared.maker)
         experiment, notices = prepared.experiment, notices + memory_shortages(prepared)

@@ -1,6 +1,5 @@
 """A run's demonstrations: read from their sources, held against the env, and divided among those who take them."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from headrace.checkpoint import Checkpoint, read_from
 from headrace.configs.experiment import Experiment
 from headrace.errors import InputError, needs_extra
 from headrace.moments import Moments
+from headrace.places import is_remote, place
 from headrace.run.plan import Plan
 from headrace.specs import Kind, Specs
 
@@ -29,19 +29,23 @@ class Demonstrations(NamedTuple):
 
 
 def demonstrations_for(experiment: Experiment, plan: Plan, start: Checkpoint | None) -> Demonstrations:
-    """A replay that comes from a checkpoint has had its prefill."""
-    prefills = not plan.settings.demonstrations.share
-    if (prefills and start and start.manifest["replay"]) or not (shown := load_demonstrations(experiment, plan)):
+    """A source that has filled a checkpoint's replay, or is counted in its filter, is not added again."""
+    wanted, earlier = plan.settings.demonstrations, start.manifest["config"].get("demonstrations", {}) if start else {}
+    new = [source for source in wanted.source if source not in earlier.get("source", ())]
+    holds_earlier = start and start.manifest["replay"] and not earlier.get("share")
+    if not (
+        shown := load_demonstrations(experiment, plan, new if holds_earlier and not wanted.share else wanted.source)
+    ):
         return Demonstrations()
-    moments = Moments.of(shown.records, plan.specs) if plan.replay.filters_observations and not start else None
-    if prefills:
-        return Demonstrations(shown.split(plan.replay.shares_of(shown.rows)), None, moments)
-    return Demonstrations((), shown, moments)
+    moments = Moments.of(shown.records, plan.specs) if plan.replay.filters_observations and new else None
+    if wanted.share:
+        return Demonstrations((), shown, moments)
+    return Demonstrations(shown.split(plan.replay.shares_of(shown.rows)), None, moments)
 
 
-def load_demonstrations(experiment: Experiment, plan: Plan) -> Episodes | None:
+def load_demonstrations(experiment: Experiment, plan: Plan, sources: Sequence[str]) -> Episodes | None:
     settings, parts = plan.settings, []
-    for source in settings.demonstrations.source:
+    for source in sources:
         try:
             parts.append(episodes.from_arrays(_arrays_of(source, experiment.directory, plan.specs), plan.specs))
             _check_spaces(parts[-1], plan.specs)
@@ -68,10 +72,8 @@ def replay_arrays(checkpoint: Checkpoint) -> Arrays:
 def _arrays_of(source: str, beside: Path | None, specs: Specs) -> Arrays:
     if source.startswith(MINARI):
         return _from_minari(source, None, specs)
-    if "://" in source:
-        return read_from(source, replay_arrays)
-    path = Path(os.path.expanduser(source))
-    if not path.exists() and beside and (beside / path).exists():
+    path = place(source)
+    if not path.exists() and beside and not is_remote(path) and (beside / path).exists():
         path = beside / path
     for folder in (path / "data", path):
         if (folder / "metadata.json").is_file():

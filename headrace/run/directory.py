@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from headrace.checkpoint import MANIFEST, checkpoints_in
+from headrace.checkpoint import LEARNER, MANIFEST, POLICY, checkpoints_in
 from headrace.configs import metrics
 from headrace.configs.trials import folder_name
 from headrace.errors import InputError
@@ -22,6 +22,7 @@ from headrace.run import logs
 from headrace.run.results import Row
 
 PARAMS, SET_ASIDE, BEST = "params.json", "set_aside", "best"
+SUMMARY = "summary.json"  # of a sweep, beside its run directories
 UPLOAD_EVERY_S = 30.0
 MAX_UNWRITTEN_ROWS = 100_000
 
@@ -36,6 +37,11 @@ def default_output(name: str, parent: str | None) -> Path:
 
 def holds_a_run(path: Path) -> bool:
     return any((path / name).exists() for name in (PARAMS, logs.RESULTS, logs.PROGRESS)) or bool(checkpoints_in(path))
+
+
+def best_policies_in(run: Path) -> list[Path]:
+    """Whatever else is in a folder of that name is the user's."""
+    return [path for path in checkpoints_in(run / BEST) if (path / POLICY).exists() and not (path / LEARNER).exists()]
 
 
 def check_usable(path: Path, resume: bool) -> None:
@@ -105,13 +111,13 @@ class RunDirectory:
             itertools.takewhile(lambda row: row and row[metrics.ITERATION] <= iteration, map(logs.parsed, written))
         )
         newer = [path for path in checkpoints_in(self.path) if int(path.name.partition("_")[2]) > iteration]
-        if not last and (self.path / BEST).exists():
-            newer.append(self.path / BEST)  # of a run that starts afresh, perhaps with other networks
+        if not last and (best := best_policies_in(self.path)):
+            newer += best  # of a run that starts afresh, perhaps with other networks
         if newer or len(rows) < len(written):
             aside = next(path for n in itertools.count(1) if not (path := self.path / SET_ASIDE / str(n)).exists())
             replace_contents(aside / logs.RESULTS, b"".join(written[len(rows) :]))
             for path in newer:
-                move(path, aside / path.name)
+                move(path, aside / (BEST if path.parent == self.path / BEST else "") / path.name)
             log.info(
                 f"{len(written) - len(rows)} newer rows and {len(newer)} newer checkpoints are set aside in {aside}."
             )

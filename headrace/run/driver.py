@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from headrace.buffer.refit import fits_as_it_is
 from headrace.checkpoint import Checkpoint
 from headrace.configs import metrics
-from headrace.errors import EnvError
+from headrace.errors import EnvError, RunError, suggestion
 from headrace.messages import Published, Status
 from headrace.run.best import BestPolicy
 from headrace.run.bottleneck import time_shares, verdict
@@ -63,6 +63,7 @@ class Driver:
         self._evaluated = evaluation_row(None) | earlier if self._settings.evaluators else {}
         self._best = BestPolicy(directory.path, pipeline.weight_layout)
         self._callback, self._observers = ResultCallback(self._settings), observers
+        self._unconfirmed_stops = set(self._experiment.stop)
         self._began = self._before, self.row.get(metrics.TIME, 0)
 
     def step(self, show: Callable[[Callable[[], Row]], None], then_rest: bool = False) -> Row:
@@ -76,17 +77,19 @@ class Driver:
         if self._settings.evaluators:
             self._evaluate(status, _is_due(iteration, self._settings.evaluation_interval), wait=then_rest)
         row = self._row(status)
-        if self._interrupts.received or reached(row | self._callback.added, stop):
+        # The callback gets each iteration once, and the row that is logged unless it stops the run itself.
+        added = None if self._interrupts.received or reached(row, stop) else self._callback.call(row)
+        if added is None or self._callback.failure or reached(added, stop):
             # Steps that were under way change the row, so a stop is decided on the one that is logged.
             status = self._pipeline.settle(hurry=bool(self._interrupts.received))
             if self._settings.evaluators and not self._interrupts.received:
                 self._evaluate(status, due=True, wait=True)
             row = self._row(status)
-            self.finished = bool(self._interrupts.received or reached(row | self._callback.added, stop))
-        try:
-            row = self._callback.call(row)
-        finally:
-            self._directory.write(row)
+            added = self._callback.call(row) if added is None else added
+            self.finished = bool(self._interrupts.received or self._callback.failure or reached(row | added, stop))
+        row |= added
+        self._directory.write(row)
+        self._tell_of_absent_stop_keys(row)
         for observer in self._observers:
             observer.note(row, self._pipeline)
         self.row, self.checkpoint = row, None
@@ -96,6 +99,8 @@ class Driver:
         if self.finished or _is_due(iteration, self._checkpoints.checkpoint_frequency):
             self.save(at_rest=self.finished or then_rest)
         self.saver.is_free(wait_s=0)
+        if self._callback.failure:
+            raise RunError(f"{self._callback.failure}\n--resume goes on from {self.checkpoint}.")
         return row
 
     def save(self, at_rest: bool) -> Path:
@@ -176,6 +181,13 @@ class Driver:
             self._playing = self._pipeline.published()
             self._pending = self._pipeline.evaluate(status.env_steps, self._playing)
             collect()
+
+    def _tell_of_absent_stop_keys(self, row: Row) -> None:
+        """The user's own keys cannot be checked before the run."""
+        if row["env_runners/num_episodes_lifetime"] >= self._settings.metrics_num_episodes_for_smoothing:
+            for key in self._unconfirmed_stops - row.keys():
+                log.warning(f"Notice: the stop condition {key} has had no value so far.{suggestion(key, row)}")
+            self._unconfirmed_stops.clear()
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
         while not done():

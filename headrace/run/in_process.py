@@ -35,7 +35,7 @@ class InProcessPipeline:
     healthy_runners = 1
 
     def __init__(self, plan: Plan, maker: EnvMaker, start: Checkpoint | None, shown: Demonstrations) -> None:
-        machine.limit_gpu_memory(plan.settings)
+        machine.limit_gpu_memory(plan.settings.real_gpus)
         self.learner = plan.make_learner()
         self.compile_time_s, self.device = self.learner.compile_time_s, self.learner.placement.name
         self.replay = ReplayService(plan.replay, Shard(plan.replay, 0))

@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-from headrace.checkpoint import checkpoints_in
 from headrace.cluster.joining import cluster_address
 from headrace.cluster.local import ray_is_running
 from headrace.configs.experiment import Experiment
@@ -12,7 +11,7 @@ from headrace.configs.trials import Overrides, load_experiments
 from headrace.errors import InputError
 from headrace.places import Location, place
 from headrace.run.check import NO_STOP, gpu_shortages, notices_of
-from headrace.run.directory import BEST, check_usable, default_output
+from headrace.run.directory import BEST, best_policies_in, check_usable, default_output
 from headrace.run.interrupts import Interrupts
 from headrace.run.preflight import Prepared, memory_shortages, prepare
 from headrace.run.progress import Progress, messages_on_stderr
@@ -80,7 +79,7 @@ def run_trial(prepared: Prepared, path: Path, resume: bool, address: str | None,
             progress.show(training.row, last=True)
         if bottleneck := training.bottleneck():
             log.info(bottleneck)
-        if settings.evaluators and checkpoints_in(training.directory.path / BEST):
+        if settings.evaluators and best_policies_in(training.directory.path):
             log.info(f"The policy that evaluated best: {training.directory.path / BEST}")
         result, key = training.result(), reached(training.row, stop)
         log.info(f"{f'Reached {key} >= {stop[key]}' if key else 'Interrupted'}. Checkpoint: {result.checkpoint}")

@@ -129,7 +129,7 @@ class RayPipeline:
         resources = self._needs.learner if self._reserves else {"GPU": self._gpus}
         options = placement.actor_options(resources, placement.preferably_on(self._surroundings.node))
         self.learner = self._own(
-            _remote(LearnerActor).options(max_concurrency=2, **options).remote(self._surroundings, self._gpus > 0)
+            _remote(LearnerActor).options(max_concurrency=2, **options).remote(self._surroundings, self._gpus)
         )
         placed = self.learner.whereabouts.remote()
         self.runners = Runners(plan, self._pickled_maker, lambda: self._acting_actor(RunnerActor))

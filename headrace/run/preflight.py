@@ -3,12 +3,13 @@
 import math
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+from pydantic import TypeAdapter
 
 from headrace import imports
 from headrace.actors.atari import is_wrapped_atari
@@ -23,7 +24,6 @@ from headrace.configs.algorithms import ALGORITHMS
 from headrace.configs.experiment import Experiment
 from headrace.errors import EnvError, HeadraceError, InputError, UserCodeError, needs_extra
 from headrace.run import tracking
-from headrace.run.demonstrations import load_demonstrations
 from headrace.run.plan import Plan, make_plan
 from headrace.specs import Specs
 
@@ -58,12 +58,14 @@ class Prepared:
         return replace(self, plan=replace(plan, first_step=start.manifest["result"][metrics.STEPS]))
 
 
+@imports.sparing_the_gpu()
 def prepare(experiment: Experiment) -> Prepared:
     """Builds one env to read its spaces, and closes it without a reset or a step."""
     settings = experiment.settings
     if isinstance(experiment.env, str) or settings.env_wrappers or settings.own_code or settings.callbacks:
         imports.look_in(experiment.directory)
-    _check_imports(experiment)
+    check_imports(experiment, in_workers=settings.num_env_runners > 0)
+    _check_own_keys(experiment)
     with blaming(experiment):
         maker = EnvMaker(experiment.env, settings)
         probe = open_group(maker, worker_index=0, just_one=True)
@@ -77,7 +79,6 @@ def prepare(experiment: Experiment) -> Prepared:
             clip_rewards=True if settings.clip_rewards is None else settings.clip_rewards,
         )
     prepared = _rehearsed(prepared)
-    load_demonstrations(prepared.experiment, prepared.plan)  # to check them; a sweep must not hold every trial's
     if experiment.options.wandb.project:
         tracking.check_installed(experiment)
     return prepared
@@ -136,15 +137,28 @@ def _check_actions(experiment: Experiment, specs: Specs) -> None:
         )
 
 
-def _check_imports(experiment: Experiment) -> None:
+def check_imports(experiment: Experiment, in_workers: bool) -> None:
     settings = experiment.settings
     for key, path in (settings.own_code | {"callbacks": settings.callbacks}).items():
         try:
-            if isinstance(path, str) and imports.split(path)[0] == "__main__" and settings.num_env_runners:
+            if isinstance(path, str) and imports.split(path)[0] == "__main__" and in_workers:
                 raise imports.NotFound("Ray's workers cannot import __main__. Use the script's own name as the module.")
             check_callbacks(settings) if key == "callbacks" else imports.find(str(path))
         except imports.NotFound as error:
             raise InputError(experiment.about(key, str(error))) from None
+
+
+def _check_own_keys(experiment: Experiment) -> None:
+    """A checkpoint holds the config as JSON, and a policy is loaded from that."""
+    settings, saved = experiment.settings, experiment.config_json()
+    ours = {name for kind in ALGORITHMS.values() for name in kind.model_fields}
+    for name, value in settings:
+        if name not in ours and saved.get(name, value) != value:
+            with suppress(Exception):
+                if TypeAdapter(type(settings).model_fields[name].annotation).validate_python(saved.get(name)) == value:
+                    continue
+            problem = f"{value!r} cannot be saved in a checkpoint. Use numbers, text, lists and mappings."
+            raise InputError(experiment.about(name, problem))
 
 
 def _rehearsed(prepared: Prepared) -> Prepared:

@@ -105,16 +105,16 @@ class EvaluatorActor(ActingActor):
 class LearnerActor(Located):
     """Needs two threads: `snapshot` is called while `run` is under way."""
 
-    def __init__(self, surroundings: Surroundings, on_gpu: bool) -> None:
-        self._on_gpu = on_gpu
-        if not on_gpu:
+    def __init__(self, surroundings: Surroundings, gpus: float) -> None:
+        self._on_gpu = gpus > 0
+        machine.limit_gpu_memory(gpus)
+        if not gpus:
             os.environ["JAX_PLATFORMS"] = "cpu"
         surroundings.adopt()
 
     def start(self, plan: Plan, arrays: dict[str, np.ndarray] | None, demonstrations: Episodes | None) -> Any:
         if not self._on_gpu and plan.has_small_updates:
             machine.keep_to_cpus(1)
-        machine.limit_gpu_memory(plan.settings)
         self._plan, self._learner = plan, plan.make_learner()
         self._mixer = plan.make_mixer(demonstrations) if demonstrations else None
         if arrays:

@@ -10,25 +10,27 @@ from headrace.run.results import Row, flat, nested
 
 class ResultCallback:
     def __init__(self, settings: Settings) -> None:
-        self.added: Row = {}  # to the latest row
+        self.failure: RunError | None = None  # kept for the driver, which first writes a checkpoint
         try:
             self._hook = hook_of(settings, "on_train_result")
         except Exception as error:
             raise UserCodeError.of(error, "making the callbacks") from error
 
     def call(self, row: Row) -> Row:
-        """Headrace's own keys stay as they are, whatever the callback does."""
+        """What it adds. Headrace's own keys stay as they are, whatever the callback does."""
         if not self._hook:
-            return row
+            return {}
         result: Row = nested(row) | {"custom_metrics": {}}
         try:
             self._hook(result=result)
         except Exception as error:
-            raise UserCodeError.of(error, "on_train_result") from error
+            self.failure = UserCodeError.of(error, "on_train_result")
+            return {}
         added = {key: value for key, value in flat(result).items() if key not in row}
         for key, value in added.items():
             clashes = any(f"{key}/".startswith(f"{own}/") or own.startswith(f"{key}/") for own in row)
             if clashes or not re.fullmatch(r"\w[\w /.-]*", key) or not (value is None or is_number(value)):
-                raise RunError(f"on_train_result set {key!r} to {value!r}. It may add numbers, under new, plain names.")
-        self.added = {key: as_metric(value) for key, value in added.items()}
-        return row | self.added
+                rule = "It may add numbers, under new, plain names."
+                self.failure = RunError(f"on_train_result set {key!r} to {value!r}. {rule}")
+                return {}
+        return {key: as_metric(value) for key, value in added.items()}

@@ -20,14 +20,14 @@ from headrace.configs.trials import folder_name
 from headrace.errors import HeadraceError, InputError, RunError, needs_extra
 from headrace.places import place, replace_contents
 from headrace.run import logs
-from headrace.run.directory import check_usable, holds_a_run
+from headrace.run.demonstrations import demonstrations_for
+from headrace.run.directory import SUMMARY, check_usable, holds_a_run
 from headrace.run.interrupts import Interrupts
 from headrace.run.launch import checked, run_trial
-from headrace.run.preflight import PROCESS_BYTES, Prepared
+from headrace.run.preflight import PROCESS_BYTES, Prepared, check_imports
 from headrace.run.progress import messages_on_stderr
 from headrace.run.results import Result, flat
 
-SUMMARY = "summary.json"
 STOP_POLL_S = 0.25
 _TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # ours lets every trial write its checkpoint
@@ -62,6 +62,9 @@ def run_sweep(
     for number, experiment in enumerate(experiments):
         try:
             trials[number] = checked(experiment, on_this_machine=not address, told=told)
+            check_imports(experiment, in_workers=True)
+            if not resume:  # only to check them: each trial reads its own
+                demonstrations_for(trials[number].experiment, trials[number].plan, None)
         except RunError as error:  # the env's own, which may be this setting's alone
             errors[number] = error
     if trials:

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,7 +48,7 @@ class Tracking:
         except wandb.Error as error:
             remedy = "Run `wandb login`, or set wandb.mode: offline."
             raise InputError(experiment.about("wandb.project", f"Weights & Biases says: {error}\n{remedy}")) from None
-        replace_contents(file, run_id.encode())
+        self._try(partial(replace_contents, file), run_id.encode())
         # Its own step may never go back, and ours does when a run returns to a checkpoint.
         self._run.define_metric("*", step_metric=metrics.STEPS)
         return self

@@ -17,7 +17,7 @@ from headrace.configs.schema import Settings
 from headrace.errors import HeadraceError, InputError, RoleLost, RunError
 from headrace.places import Location
 from headrace.run import resume
-from headrace.run.demonstrations import demonstrations_for
+from headrace.run.demonstrations import Demonstrations, demonstrations_for
 from headrace.run.directory import RunDirectory
 from headrace.run.driver import Driver
 from headrace.run.interrupts import Interrupts
@@ -131,11 +131,12 @@ class Training:
             allowed = self._prepared.experiment.options.max_failures
             log.warning(f"{origin} (failure {self._failures}; max_failures is {allowed}).")
         prepared = self._prepared.continuing(self.start)
+        shown = demonstrations_for(prepared.experiment, prepared.plan, self.start)
         self.directory.begin(prepared.experiment.config_json(), self.start.manifest["result"] if self.start else None)
         if not self._failures:
             log.info(_headline(prepared, self._output))
         self._interrupts.training = False
-        self.pipeline = self._open_pipeline(prepared, self.start)
+        self.pipeline = self._open_pipeline(prepared, self.start, shown)
         log.info(f"The learner is on {self.pipeline.device}, ready in {self.pipeline.compile_time_s:.1f} s.")
         restores = self._earlier_restores + self._failures
         self._driver = driver = Driver(
@@ -152,8 +153,8 @@ class Training:
         self._one_pipeline.callback(finish_saving)
         return driver
 
-    def _open_pipeline(self, prepared: Prepared, start: Checkpoint | None) -> Pipeline:
-        settings, shown = prepared.plan.settings, demonstrations_for(prepared.experiment, prepared.plan, start)
+    def _open_pipeline(self, prepared: Prepared, start: Checkpoint | None, shown: Demonstrations) -> Pipeline:
+        settings = prepared.plan.settings
         if not settings.num_env_runners:
             from headrace.run.in_process import InProcessPipeline
 

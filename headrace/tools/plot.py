@@ -5,17 +5,19 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace import imports
+from headrace.checkpoint import checkpoints_in, open_checkpoint
 from headrace.configs import metrics
 from headrace.errors import InputError, suggestion
 from headrace.places import Location, output_file, place
 from headrace.run import logs
-from headrace.run.directory import PARAMS
+from headrace.run.directory import PARAMS, SUMMARY
 from headrace.run.results import Row, flat
 
 AXES = {metrics.STEPS: "env steps", metrics.TIME: "seconds of training"}
@@ -78,6 +80,8 @@ def _run_directories(locations: Sequence[Location]) -> list[Path]:
     found: dict[str, Path] = {}
     for location in locations:
         path = place(location)
+        if path.name == SUMMARY and len(locations) > 1:
+            continue  # from `sweep/*`
         if path.name.startswith("checkpoint_") and (path.parent / logs.RESULTS).exists():
             path = path.parent
         inside = [path] if (path / logs.RESULTS).exists() or not path.is_dir() else sorted(path.iterdir())
@@ -93,6 +97,8 @@ def _read(path: Path) -> Run:
         config = flat(json.loads((path / PARAMS).read_bytes())) if (path / PARAMS).exists() else {"path": str(path)}
     except (OSError, ValueError, AttributeError) as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
+    with suppress(InputError, IndexError):  # params.json does not name the algorithm
+        config["run"] = open_checkpoint(checkpoints_in(path)[-1]).manifest["run"]
     return Run(path.name, {key: value for key, value in config.items() if key not in ("seed", "profile")}, rows)
 
 
@@ -124,7 +130,9 @@ def _labels(groups: list[list[Run]]) -> list[str]:
     for group, config in zip(groups, configs, strict=True):
         label = group[0].name
         if len(group) > 1:
-            label = re.sub(r"[-_ .]*(seed)?[-_= ]*\d+$", "", label) or label
+            label = (
+                re.sub(r"[-_ .]*seed[-_= ]*\d+" if "=" in label else r"[-_ .]*(seed)?[-_ ]*\d+$", "", label) or label
+            )
         if 0 < len(differing) <= MAX_KEYS_IN_LABEL and "path" not in differing:
             label = ", ".join(f"{key.replace('/', '.')}={config.get(key)}" for key in differing)
         labels.append(f"{label} ({len(group)} seeds)" if len(group) > 1 else label)

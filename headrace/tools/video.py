@@ -63,6 +63,8 @@ class FilmingMaker(EnvMaker):
         env = super().make(worker_index, vector_index)
         if not isinstance(env, gym.Env):
             raise InputError("--video: a vector env cannot be filmed. Name a single one with --env.")
+        if getattr(env.unwrapped, "render_mode", "") is None:
+            env.unwrapped.render_mode = "rgb_array"  # a factory has not passed it on
         return _Filmed(env, self._film)
 
     def _own_config(self) -> dict[Any, Any]:
@@ -102,12 +104,15 @@ class _Filmed(gym.Wrapper[Any, Any, Any, Any]):
             raise InputError(f"{needs_extra('--video', 'video')}\n({error})") from None
         except NotImplementedError:
             picture = None
+        if isinstance(picture, np.ndarray) and picture.ndim == 3:
+            is_float = picture.dtype.kind == "f"
+            picture = (picture.clip(0, 1) * 255).round().astype(np.uint8)[..., :3] if is_float else picture[..., :3]
         if not (isinstance(picture, np.ndarray) and picture.shape[2:] == (3,) and picture.dtype == np.uint8):
             gave = (
                 f"{picture.dtype}{list(picture.shape)}" if isinstance(picture, np.ndarray) else type(picture).__name__
             )
             raise InputError(
-                f"--video: the env's render() gave {gave}. With render_mode rgb_array it must give uint8 "
-                "[height, width, 3]."
+                f"--video: the env's render() gave {gave}. It is given render_mode rgb_array, in its config or as "
+                "an argument, and must then give [height, width, 3]: uint8, or floats from 0 to 1."
             )
         self._film.add(picture, self._fps)

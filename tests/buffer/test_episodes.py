@@ -40,7 +40,7 @@ def test_out_and_back_in_gives_the_very_rows_after_wraps_crashes_and_open_window
 def saved():
     replay, rng = ReplayBuffer(100, n_step=2), np.random.default_rng(0)
     for steps, terminated in ((3, True), (1, False)):
-        obs = {"eye": rng.integers(256, size=(steps + 1, 2, 2), dtype=np.uint8), "arm": (rng.random((steps + 1, 2)),)}
+        obs = {"eye/0": rng.integers(256, size=(steps + 1, 2, 2), dtype=np.uint8), "arm": (rng.random((steps + 1, 2)),)}
         replay.add_episode(obs, np.arange(steps), np.arange(steps) / 2, terminated)
     replay.save("some folder/episodes")
     return replay
@@ -54,9 +54,10 @@ def test_the_file_has_the_documented_arrays_and_fills_a_new_buffer(saved):
         "episode_lengths": [3, 1],
         "terminated": [True, False],
         "sampled": [True] * 4,
+        "paths": '{"observations/arm/0": ["arm", 0], "observations/eye/0": ["eye/0"]}',
         "format_version": 1,
     }
-    assert (arrays["observations/eye"].shape, arrays["observations/arm/0"].shape) == ((6, 2, 2), (6, 2))
+    assert (arrays["observations/eye/0"].shape, arrays["observations/arm/0"].shape) == ((6, 2, 2), (6, 2))
     again = ReplayBuffer(100, n_step=2)
     again.load("some folder/episodes")
     np.testing.assert_equal(all_rows(again._table), all_rows(saved._table))
@@ -69,9 +70,9 @@ def test_the_file_has_the_documented_arrays_and_fills_a_new_buffer(saved):
         ({"reward": np.zeros(4)}, "reward has no place"),
         ({"rewards": np.float32([0, np.nan, 0, 0])}, "rewards holds nan in row 1"),
         ({"actions": np.full(4, 0.5)}, "actions holds 0.5"),
-        ({"observations/eye": np.zeros((4, 2, 2))}, "observations/eye has shape .* asks for 6 rows"),
-        ({"observations/eye": np.zeros((6, 3))}, r"observations/eye has rows of shape \(3,\)"),
-        ({"observations/eye": np.full((6, 2, 2), 256)}, "observations/eye holds 256"),
+        ({"observations/eye/0": np.zeros((4, 2, 2))}, "observations/eye/0 has shape .* asks for 6 rows"),
+        ({"observations/eye/0": np.zeros((6, 3))}, r"observations/eye/0 has rows of shape \(3,\)"),
+        ({"observations/eye/0": np.full((6, 2, 2), 256)}, "observations/eye/0 holds 256"),
         ({"episode_lengths": np.array([4, 0])}, "episode_lengths must be"),
         ({"terminated": np.array([{}, {}])}, "terminated cannot be read"),
         ({"format_version": 2}, "format_version is 2"),

@@ -28,7 +28,7 @@ def test_a_runners_xla_has_as_many_threads_as_it_has_cpus_whatever_the_machine_a
 
 def test_two_halves_of_a_gpu_fit_its_memory(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    machine.limit_gpu_memory(plan_for(num_gpus=0.5).settings)
+    machine.limit_gpu_memory(0.5)
     assert 0.3 < float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]) < 0.5
 
 

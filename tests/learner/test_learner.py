@@ -197,3 +197,13 @@ def test_a_block_may_go_by_way_of_pinned_memory():
     reports = [learner.train(random_draw(plan, 2)) for learner in (direct, pinning)]
     np.testing.assert_array_equal(reports[0].weights.vector, reports[1].weights.vector)
     assert reports[1].compilations == 1
+
+
+def test_convolutions_too_learn_the_same_on_two_devices():
+    if jax.local_device_count() < 2:
+        pytest.skip("needs two devices")
+    two = {"num_gpus": 2, "_fake_gpus": jax.default_backend() == "cpu"}
+    plans = [plan_for(specs=PIXELS, frame_stack=4, **keys) for keys in ({}, two)]
+    np.testing.assert_allclose(
+        *(plan.make_learner().train(pixel_draw(plan, 3)).priorities for plan in plans), atol=1e-3
+    )

@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 import own
 import pytest
-from making import collect, experiment, prepared, results
+from making import collect, experiment, newest, prepared, results
 
 import headrace
 from headrace.actors.infos import own_part
@@ -32,13 +32,13 @@ def test_each_env_of_a_vector_gets_the_info_of_its_own_last_step(mode):
     envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode[mode])
     envs.reset()
     infos = envs.step(np.zeros(2, int))[4]
-    assert [own_part(infos, index)["cost"] for index in range(2)] == [0.5, 0.5]
+    assert [own_part(infos | {"events": []}, 2, index)["cost"] for index in range(2)] == [0.5, 0.5]
 
 
 def test_callbacks_report_numbers_that_a_run_can_stop_on_and_cannot_change_ours():
     config = experiment(**LENGTH_4, callbacks="own:Callbacks", evaluation_interval=1)
     rows = results(headrace.train(config | {"stop": {"custom_metrics/hundreds": 4}}, output="run").path)
-    assert [(row["training_iteration"], row["custom_metrics"]["hundreds"]) for row in rows] == [(1, 2), (2, 4), (3, 6)]
+    assert [(row["training_iteration"], row["custom_metrics"]["hundreds"]) for row in rows] == [(1, 2), (2, 4)]
     trained, evaluated = (part["env_runners"]["custom_metrics"] for part in (rows[-1], rows[-1]["evaluation"]))
     assert (trained["twice_mean"], trained["last_cost_max"], trained["cost_min"], evaluated["twice_mean"]) == (
         8,
@@ -49,7 +49,14 @@ def test_callbacks_report_numbers_that_a_run_can_stop_on_and_cannot_change_ours(
     assert "env_runners/custom_metrics/twice_mean" in next(open("run/progress.csv"))  # noqa: SIM115
 
 
-def test_a_builder_takes_a_class_and_its_exception_loses_no_row():
+def test_a_stop_on_a_metric_that_never_comes_is_told_of(capsys):
+    config = experiment(**LENGTH_4)
+    config["stop"]["env_runners/custom_metrics/cots_mean"] = 1
+    headrace.train(config)
+    assert "has had no value so far. Did you mean env_runners/custom_metrics/cost_mean?" in capsys.readouterr().err
+
+
+def test_a_builder_takes_a_class_and_its_exception_loses_nothing():
     class Failing:
         def on_train_result(self, *, result, **_):
             if result["training_iteration"] == 2:
@@ -58,7 +65,7 @@ def test_a_builder_takes_a_class_and_its_exception_loses_no_row():
     config = DQNConfig.from_dict(experiment()["config"]).environment("ledger:Ledger").callbacks(Failing)
     with pytest.raises(headrace.RunError, match=r"(?s)on_train_result failed.*test_callbacks\.py.*mine"):
         headrace.train(config, output="run")
-    assert len(results("run")) == 2
+    assert len(results("run")) == newest("run").manifest["iteration"] == 2
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,10 @@ def test_a_replay_written_out_prefills_another_run_exactly_and_only_once(recorde
         "demonstrations": {"source": "shown.npz"},
         "observation_filter": "MeanStdFilter",
     }
+    headrace.train(experiment(steps=100, **keys | {"demonstrations": {}}), output="run")
     for steps in (200, 400):
         headrace.train(experiment(steps=steps, **keys), output="run", resume=True)
+        Path("shown.npz").unlink(missing_ok=True)
         assert rows_of("run", SHOWN) == rows_of(recorded, SHOWN)
     assert_exact(saved_rows("run"), n_step=3)
 
@@ -100,7 +102,7 @@ def test_a_minari_dataset_loads_by_id_and_by_folder(data_format, tmp_path, monke
     assert_exact(rows, n_step=2)
     assert (rows.obs[:, 0] == SHOWN).sum() == 2 * sum(map(len, buffers))
     with pytest.raises(headrace.InputError, match="minari download absent-v0"):
-        prepared(demonstrations={"source": "minari:absent-v0"})
+        headrace.train(experiment(demonstrations={"source": "minari:absent-v0"}))
 
 
 def write(**changes):
@@ -117,7 +119,7 @@ def write(**changes):
 
 def test_rewards_are_clipped_as_the_runners_are():
     ready = prepared(demonstrations=write(), clip_rewards=True)
-    assert load_demonstrations(ready.experiment, ready.plan).records["reward"].tolist() == [0, -1, 1]
+    assert load_demonstrations(ready.experiment, ready.plan, ["shown.npz"]).records["reward"].tolist() == [0, -1, 1]
 
 
 @pytest.mark.parametrize(

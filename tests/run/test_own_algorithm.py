@@ -7,6 +7,7 @@ import pytest
 from making import cli, experiment, results, write_config
 
 import headrace
+from headrace.configs import DQNConfig
 from headrace.configs.trials import load_experiments
 
 
@@ -31,6 +32,12 @@ def test_one_that_extends_none_of_ours_learns():
     assert headrace.load_policy(headrace.train(config).path).act(np.zeros(4)) == 2
 
 
+def test_a_builder_takes_it_too():
+    builder = DQNConfig().environment("own:Costly").training(run="own:Noting")
+    assert (builder.marker, load_experiments(builder.training(marker=3))[0].settings.marker) == (1, 3)
+    assert load_experiments(builder.to_dict())[0].settings.run == "own:Noting"
+
+
 def test_settings_travel_to_another_process_by_their_import_path():
     settings = load_experiments(noting(marker=3))[0].settings
     assert pickle.loads(pickle.dumps(settings)) == settings
@@ -44,6 +51,8 @@ def test_settings_travel_to_another_process_by_their_import_path():
         (noting(markr=1), "markr: .*Did you mean marker"),
         (noting(marker="high"), "marker: must be a valid number"),
         (noting(run="own:ShortOfPriorities"), r"priorities that update returns must be float32\[8\], not float32\[\]"),
+        (noting(run="own:Unsavable"), "has bfloat16 .* a checkpoint cannot hold"),
+        (noting(run="own:Unsavable", activation=abs), "activation: .* cannot be saved in a checkpoint"),
         (noting(run="own:Raising"), r"(?s)own\.py.*my loss"),
         (experiment("SAC") | {"run": "headrace.algorithms:TQC"}, "needs a continuous Box"),
     ],

@@ -1,6 +1,6 @@
 """Algorithms, callbacks and augmentations as a user would write them, and an env for them."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +66,14 @@ class ShortOfPriorities(DQN):
     def update(self, state, batch, key, clock):
         state, priorities, metrics = super().update(state, batch, key, clock)
         return state, priorities.mean(), metrics
+
+
+class Unsavable(DQN):
+    class Settings(DQN.Settings):
+        activation: Any = None
+
+    def init(self, key):
+        return super().init(key), jnp.bfloat16(0)
 
 
 class Raising(DQN):

@@ -6,7 +6,9 @@ import pytest
 from making import cli
 
 import headrace
+from headrace.checkpoint import writing_checkpoint
 from headrace.configs import metrics
+from headrace.places import place
 from headrace.tools import plot
 
 pytest.importorskip("matplotlib")
@@ -40,6 +42,16 @@ def test_seeds_share_a_line_and_a_band_over_the_stretch_that_all_of_them_cover()
         np.testing.assert_allclose(panel.lines[2].get_xydata()[[0, -1]].T, [stretch, [2, 20]])
         band = panel.collections[0].get_paths()[0].vertices
         assert [set(band[band[:, 0] == x, 1]) for x in stretch] == [{0, 4}, {10, 30}]
+
+
+def test_algorithms_with_the_same_keys_are_not_taken_for_seeds_and_a_uri_gets_the_picture():
+    for name, run in (("a", "DQN"), ("b", "own:Same")):
+        with writing_checkpoint(Path(write_run(name, [1, 2]), "checkpoint_000002"), {"run": run}):
+            pass
+    figure = plot.draw([plot._read(Path(name)) for name in "ab"], metrics.RETURN)
+    assert [text.get_text() for text in figure.legends[0].texts] == ["run=DQN", "run=own:Same"]
+    plot.plot(["a", "b"], "memory://plots/curve.svg")
+    assert b"<svg" in place("memory://plots/curve.svg").read_bytes()
 
 
 def test_the_command_writes_a_png():

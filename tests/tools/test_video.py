@@ -15,7 +15,7 @@ from ledger import Ledger
 class Env(Ledger):
     def render(self):
         assert self.config["render_mode"] == "rgb_array"
-        return np.full((5, 7, 3), 20 * self.obs[2], np.uint8)
+        return np.full((5, 7, 4), 20 * self.obs[2] / 255)
 """
 
 
@@ -38,10 +38,14 @@ def test_a_film_has_every_state_of_exactly_the_episodes_that_were_played(run, na
     np.testing.assert_allclose([frame.mean() for frame in frames_of(name)], expected, atol=tolerance)
 
 
-def test_cartpole_is_filmed_without_a_display(monkeypatch):
+def test_cartpole_is_filmed_without_a_display_even_from_a_factory_that_ignores_its_config(monkeypatch):
     pytest.importorskip("pygame")
     monkeypatch.delenv("DISPLAY", raising=False)
-    played = evaluate(headrace.train(experiment(env="CartPole-v1", steps=60)).path, 1, 0, video="film.mp4")
+    Path("factory.py").write_text("import gymnasium\ndef make(config): return gymnasium.make('CartPole-v1')")
+    run = headrace.train(experiment(env="CartPole-v1", steps=60)).path
+    played = evaluate(run, 1, 0, video="film.mp4")
+    evaluate(run, 1, 0, "factory:make", "same.mp4")
+    np.testing.assert_array_equal(frames_of("same.mp4"), frames_of("film.mp4"))
     frames = frames_of("film.mp4")
     assert (len(frames), frames[0].shape) == (played["episode_lengths"][0] + 1, (400, 600, 3))
     assert np.abs(frames[0].astype(int) - frames[-1]).max() > 100
@@ -49,5 +53,5 @@ def test_cartpole_is_filmed_without_a_display(monkeypatch):
 
 def test_an_env_that_cannot_render_is_bad_input_and_leaves_no_file(run):
     with pytest.raises(headrace.InputError, match=r"--video: the env's render\(\) gave NoneType"):
-        evaluate(run, 1, 0, video="film.mp4")
+        evaluate(run, 1, 0, video="films/film.mp4")
     assert not list(Path().iterdir())
