@@ -26,6 +26,7 @@ def main() -> None:
         panel.set_yticks([-place for place in range(len(SYSTEMS))], SYSTEMS)
         panel.set(title=title, xlabel="env steps/s")
         panel.margins(x=0.22)
+        panel.locator_params(axis="x", nbins=4)
         panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(given.output, dpi=110)
 

@@ -21,6 +21,7 @@ from headrace.configs.values import (
 TYPE = "exploration_config.type"
 EPSILON_PARTS = ("initial_epsilon", "final_epsilon", "epsilon_timesteps", "warmup_timesteps")
 KEYS_OF_A_FULL_DUMP = 70
+KEYS_OF_OUR_DUMP = {"action_mask_key", "max_policy_lag", "resource_timeout_s", "stall_timeout_s"}  # which is as long
 SCHEDULE_MAX_TIMESTEPS = 100_000
 # What RLlib falls back on when Ape-X's exploration is changed to another type.
 PLAIN_EPSILON = [(0, 1.0), (100_000, 0.05)]
@@ -49,7 +50,7 @@ KEYS = [
 def without_leftovers(layer: Layer, findings: Findings) -> Layer:
     """A params.json with all of RLlib's keys has, beside a key that was set, the default of its older twin."""
     values = dict(layer.values)
-    if len(values) < KEYS_OF_A_FULL_DUMP:
+    if len(values) < KEYS_OF_A_FULL_DUMP or values.keys() >= KEYS_OF_OUR_DUMP:
         return layer
 
     def drop(*path: str) -> None:

@@ -132,7 +132,10 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
         "Headrace trains a single agent, not multi-agent envs.",
         _OFF,
     ),
-    "input input_": ("Recorded episodes go in as demonstrations, beside the runners' own.", ("sampler", None)),
+    "input input_": (
+        "Headrace learns from its own runners, not from offline data alone. See demonstrations.",
+        ("sampler", None),
+    ),
     "model.use_lstm model.use_attention": ("Recurrent policies are not supported; frame_stack gives memory.", _OFF),
     "replay_buffer_config.storage_unit": ("Replay holds single transitions.", ("timesteps", None)),
     "replay_sequence_length *.replay_sequence_length *.replay_burn_in burn_in_len": (

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from headrace.configs.schema import Settings
 from headrace.errors import RunError
@@ -21,7 +21,7 @@ class Placement(NamedTuple):
 
 def place_learner(settings: Settings) -> Placement:
     first, *others = devices = _devices(settings)
-    state: Any = SingleDeviceSharding(first)
+    state: Any = make_single_device_sharding(first)
     blocks = state
     if others:
         mesh = Mesh(devices, ("batch",))

@@ -80,8 +80,10 @@ class FusedUpdate:
     def _one_by_one(self, state: TrainState, inputs: Inputs) -> Any:
         """On a CPU, XLA differentiates a convolution ten times more slowly inside a loop than outside one."""
         zeros, outcome = jax.jit(self._zeros, keep_unused=True), jax.jit(self._outcome)
-        step = jax.jit(self._step, donate_argnums=0, compiler_options=cpu_convolution_options())
-        compiled = step.lower(_Progress(state, *zeros(inputs)), inputs, np.uint32(0)).compile()
+        start, options = _Progress(state, *zeros(inputs)), cpu_convolution_options()
+        as_given = jax.tree.map(lambda leaf: leaf.sharding, start)
+        step = jax.jit(self._step, donate_argnums=0, out_shardings=as_given, compiler_options=options)
+        compiled = step.lower(start, inputs, np.uint32(0)).compile()
 
         def run(state: TrainState, inputs: Inputs, count: Any) -> tuple[TrainState, Outcome]:
             so_far = _Progress(state, *zeros(inputs))

@@ -169,7 +169,8 @@ class RayPipeline:
         """How many runners the run starts with. Actors that wait for room are what makes a cluster grow."""
         needs, settings = self._needs, self._settings
         began, told = time.monotonic(), False
-        while (fitting := room.runners_that_fit(needs)) < needs.runners:
+        # Those that have been placed count, whatever the sums say: our actors may have taken what others just let go.
+        while (fitting := max(room.runners_that_fit(needs), self.runners.count("starting", "ready"))) < needs.runners:
             waited_s = time.monotonic() - began
             # A run that is under way takes what it can get, and waits for it as long as for any stall.
             if waited_s > settings.resource_timeout_s and fitting >= (1 if self._recovering else needs.runners / 2):

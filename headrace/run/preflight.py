@@ -154,8 +154,9 @@ def _check_own_keys(experiment: Experiment) -> None:
     ours = {name for kind in ALGORITHMS.values() for name in kind.model_fields}
     for name, value in settings:
         if name not in ours and saved.get(name, value) != value:
+            kind: Any = type(settings).model_fields[name].annotation
             with suppress(Exception):
-                if TypeAdapter(type(settings).model_fields[name].annotation).validate_python(saved.get(name)) == value:
+                if TypeAdapter(kind).validate_python(saved.get(name)) == value:
                     continue
             problem = f"{value!r} cannot be saved in a checkpoint. Use numbers, text, lists and mappings."
             raise InputError(experiment.about(name, problem))

@@ -48,7 +48,8 @@ def _model(inference: Inference, specs: Specs, frame_stack: int) -> Any:
 
     # Traced for one row, and only then given a batch: the user's networks need not cope with a symbolic size.
     rows = [jax.ShapeDtypeStruct(_shape(leaf, frame_stack), leaf.device_dtype) for leaf in specs.leaves]
-    traced = jax.make_jaxpr(act_once)(*rows)
+    with jax.disable_jit():  # which inlines: jax2onnx cannot follow a nested call under every JAX
+        traced = jax.make_jaxpr(act_once)(*rows)
     act = jax.vmap(lambda *leaves: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves)[0])
     logging.getLogger("jax2onnx").setLevel(logging.ERROR)
     inputs = [jax.ShapeDtypeStruct((BATCH, *row.shape), row.dtype) for row in rows]

@@ -25,7 +25,7 @@ def load(config="{}", run="DQN", stop="{training_iteration: 1}", **overrides):
         ({"config": "lr: .nan"}, "x.yaml:6: lr: must be a number of at least 0, or a list"),
         ({"config": "model: {fcnet_activation: rleu}"}, "not 'rleu'. Did you mean relu?"),
         ({"config": "model: 5"}, "x.yaml:6: model: must be a mapping of keys, not 5."),
-        ({"config": "twin_q: true"}, "twin_q: is a key of SAC, DDPG, TD3, APEX_DDPG, not of DQN."),
+        ({"config": "twin_q: true"}, "twin_q: is a key of SAC, TQC, CrossQ, DDPG, TD3, APEX_DDPG, not of DQN."),
         ({"config": "actor_le: 0.1", "run": "DDPG"}, "actor_le: is not a known key. Did you mean actor_lr?"),
         ({"config": "{num_atoms: 51, v_min: 3, v_max: 3}"}, "v_min: v_min (3) must be below v_max (3)."),
         ({"config": "n_step: [4, 2]"}, "n_step: must be a whole number from 1 to 255, or a pair"),

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from ledger import assert_exact
-from making import DETERMINISTIC, cli, experiment, newest, plan_for, results, saved_rows, write_config
+from making import DETERMINISTIC, SOFT, cli, experiment, newest, plan_for, results, saved_rows, write_config
 from tensorboardX.proto.event_pb2 import Event
 
 import headrace
@@ -64,7 +64,7 @@ def test_the_last_row_describes_the_final_checkpoint(finished):
         ("policy.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "policy.safetensors: is damaged"),
         ("manifest.json", lambda data: data[:100], "manifest.json: is damaged"),
         ("manifest.json", lambda data: data.replace(b'"tanh"', b'"relu"'), "manifest.json: is damaged"),
-        ("manifest.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 99'), "version 99"),
+        ("manifest.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 99'), "version 99"),
     ],
 )
 def test_a_damaged_or_newer_checkpoint_is_named(finished, name, damage, message):
@@ -107,9 +107,9 @@ def test_a_seed_repeats_bit_for_bit_in_another_process_and_another_seed_does_not
     ],
 )
 def test_time_limits_bootstrap_and_terminations_do_not(run, ending, length, value):
-    continuous = run in ("SAC", *DETERMINISTIC)
+    continuous = run in (*SOFT, *DETERMINISTIC)
     rates = {"critic_lr": 0.01, "tau": 0.1} if continuous else {"lr": 0.01}
-    rates |= {"initial_alpha": 0} if run == "SAC" else {}
+    rates |= {"initial_alpha": 0} if run in SOFT else {}
     env = {"ending": ending, "length": length, "continuous": continuous}
     config = experiment(run, "ledger:Constant", 600, env_config=env, gamma=0.9, training_intensity=32, **rates)
     config["config"]["target_network_update_freq"] = 0 if continuous else 128 if run == "APEX" else 4

@@ -14,6 +14,7 @@ from making import all_rows, newest, on_ray, prepared, results, saved_rows
 
 import headrace
 from headrace.messages import Report
+from headrace.run.demonstrations import Demonstrations
 from headrace.run.on_ray import RayPipeline
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -182,7 +183,7 @@ def test_memory_stays_bounded_through_a_paused_learner_checkpoints_and_twenty_wr
     keys = {"env": "ledger:Film", "model": {"custom_model": "networks:OnePixel"}, "training_intensity": 0.5}
     ready = prepared(steps=10**9, num_env_runners=1, replay_buffer_config={"capacity": 320}, max_policy_lag=8, **keys)
     baseline, used = store_bytes(shared_ray), []
-    with RayPipeline(ready.plan, ready.maker, None, 0, joined=False) as pipeline:
+    with RayPipeline(ready.plan, ready.maker, None, Demonstrations(), 0, joined=False) as pipeline:
         for wrap in range(1, 21):
             while pipeline.advance(320 * wrap).env_steps < 320 * wrap:
                 pass
@@ -210,7 +211,7 @@ def test_rows_outlive_every_runner_that_wrote_them(shared_ray):
     from headrace.buffer.table import Table
 
     ready = prepared(steps=3000, num_env_runners=2, num_envs_per_env_runner=2, replay_buffer_config={"capacity": 3200})
-    with RayPipeline(ready.plan, ready.maker, None, 0, joined=False) as pipeline:
+    with RayPipeline(ready.plan, ready.maker, None, Demonstrations(), 0, joined=False) as pipeline:
         while pipeline.advance(3000).env_steps < 3000:
             pass
         runners = [psutil.Process(slot.where.pid) for slot in pipeline.runners.slots]

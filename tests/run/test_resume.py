@@ -18,6 +18,7 @@ import headrace
 from headrace.buffer import ReplayBuffer
 from headrace.checked_files import CheckedFiles
 from headrace.checkpoint import FORMAT_VERSION, checkpoints_in, open_checkpoint
+from headrace.run.demonstrations import Demonstrations
 from headrace.run.in_process import InProcessPipeline
 from headrace.tools.evaluate import evaluate
 
@@ -47,7 +48,7 @@ def test_five_saves_and_loads_change_nothing_and_the_next_update_is_the_uninterr
 
     keys = {"env_config": {"continuous": True}, "observation_filter": "MeanStdFilter", "n_step": 3}
     ready = prepared("SAC", steps=10**6, replay_buffer_config={"capacity": 150}, **keys)
-    original = pipeline = InProcessPipeline(ready.plan, ready.maker, None)
+    original = pipeline = InProcessPipeline(ready.plan, ready.maker, None, Demonstrations())
     while pipeline.advance(300).env_steps < 300:
         pass
     listings = []
@@ -63,7 +64,7 @@ def test_five_saves_and_loads_change_nothing_and_the_next_update_is_the_uninterr
             saved = open_checkpoint(path)
             listings.append({key: value for key, value in saved.manifest.items() if key != "iteration"})
             if iteration in (0, 4):
-                pipeline = InProcessPipeline(ready.plan, ready.maker, saved)
+                pipeline = InProcessPipeline(ready.plan, ready.maker, saved, Demonstrations())
             else:
                 pipeline.replay.shard = type(pipeline.replay.shard)(ready.plan.replay, 0)
                 pipeline.replay._episodes.clear()
