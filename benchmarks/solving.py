@@ -47,12 +47,12 @@ def mean_return(checkpoint: Path, task: Task) -> float:
 
 
 def headrace_turn(task: Task, seed: int, *sets: str) -> tuple[float, float]:
-    """The run stops as its config says, and its checkpoints are examined afterwards."""
+    """The run goes on to the end of its budget, and its checkpoints are examined afterwards."""
     sets += (f"seed={seed}", f"min_sample_timesteps_per_iteration={task.every}", "store_buffer_in_checkpoints=false")
     options = [f"--set={each}" for each in (*sets, "checkpoint_config.checkpoint_frequency=1")]
     with tempfile.TemporaryDirectory() as folder:
         began, run = time.time(), Path(folder, "run")
-        train(task.config, run, *options, f"--stop=timesteps_total={task.budget}")
+        train(task.config, run, *options, f"--stop=timesteps_total={task.budget}", "--stop=episode_return_mean=null")
         for checkpoint in sorted(run.glob("checkpoint_*")):
             if mean_return(checkpoint, task) >= task.threshold:
                 manifest = checkpoint / "manifest.json"  # written last

@@ -10,11 +10,11 @@ cartpole-dqn:
     num_envs_per_env_runner: 8
     model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}
     hiddens: []
-    n_step: 5
+    n_step: 10
     lr: 0.001
     train_batch_size: 64
     training_intensity: 16
     target_network_update_freq: 500
-    epsilon: [[0, 1.0], [10_000, 0.01]]
+    epsilon: [[0, 1.0], [10_000, 0.05]]
     replay_buffer_config: {type: PrioritizedEpisodeReplayBuffer, capacity: 100_000}
     metrics_num_episodes_for_smoothing: 20
