@@ -51,7 +51,8 @@ def _model(inference: Inference, specs: Specs, frame_stack: int) -> Any:
     with jax.disable_jit():  # which inlines: jax2onnx cannot follow a nested call under every JAX
         traced = jax.make_jaxpr(act_once)(*rows)
     act = jax.vmap(lambda *leaves: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves)[0])
-    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    for chatty in ("jax2onnx", "onnx_ir"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
     inputs = [jax.ShapeDtypeStruct((BATCH, *row.shape), row.dtype) for row in rows]
     model = jax2onnx.to_onnx(act, inputs, model_name="policy", opset=OPSET)
     _give_the_envs_types(model.graph, specs, frame_stack)
