@@ -63,7 +63,7 @@ class Plan:
     def has_small_updates(self) -> bool:
         """So small that a second thread of XLA's would gain nothing, and burn a core in waiting for work."""
         settings, leaves = self.settings, self.specs.leaves
-        if settings.own_code or any(leaf.image_axes for leaf in leaves):
+        if settings.own_code or settings.fake_gpus or any(leaf.image_axes for leaf in leaves):
             return False
         sections = [settings, *(value for _, value in settings if isinstance(value, NetworkSettings))]
         widths = [width for each in sections for key, value in each if key.endswith("hiddens") for width in value]
