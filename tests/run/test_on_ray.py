@@ -199,6 +199,9 @@ def test_memory_stays_bounded_through_a_paused_learner_checkpoints_and_twenty_wr
             os.kill(learner, signal.SIGCONT)
         used.append(store_bytes(shared_ray) - baseline)  # only now, since Ray asks every process for it
         del shard
+        pipeline.settle(
+            hurry=False
+        )  # as a run does: Ray may be slow to free what is under way when its owner is killed
     assert steps[1] == steps[2]
     assert 0.9 * 320 * 140_000 < min(used[1:]) <= max(used) <= ready.plan.store_bytes_needed
     deadline = time.monotonic() + 60
