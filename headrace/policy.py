@@ -1,57 +1,109 @@
 """Loads a trained policy from a checkpoint. Acting with it needs neither Ray nor the env."""
 
-from typing import Any
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, overload
 
 import flax.linen as nn
 import numpy as np
 
-from headrace.actors.policy.frames import FrameStack, read_leaf
+from headrace.actors.policy.arguments import Episode, read_action, read_batch
 from headrace.actors.policy.inference import Inference
+from headrace.actors.policy.queries import Arrays, PolicyQueries
 from headrace.checkpoint import exact_values
-from headrace.checkpoint.store import POLICY, Checkpoint, read_from
+from headrace.checkpoint.store import LEARNER, POLICY, Checkpoint, read_from
+from headrace.configs.networks.obs_keys import seen_leaves
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
 from headrace.core import imports
+from headrace.core.checked_files import Damaged
 from headrace.core.paths import Location
-from headrace.core.specs import Specs
 from headrace.errors import InputError
+
+log = logging.getLogger("headrace")
 
 
 class Policy:
-    """Acts greedily on one observation at a time, with the frame stack and the filter that it was trained with.
+    """Gives actions and Q-values, with the frame stack and the filter that it was trained with.
 
-    Get one from `load_policy`.
+    Observations and actions have the form that the env uses. Get a policy from `load_policy`.
     """
 
-    def __init__(self, inference: Inference, settings: Settings, specs: Specs) -> None:
-        self._inference = inference
+    def __init__(self, queries: PolicyQueries) -> None:
+        settings, specs = queries.settings, queries.specs
+        self._queries = queries
         self._specs = specs
-        self._needed_leaves = settings.policy_leaves(specs)
-        self._frames = FrameStack(specs.leaves, 1, settings.frame_stack)
-        self._in_episode = False
+        self._frame_stack = settings.frame_stack
+        self._actor_leaves = settings.policy_leaves(specs)
+        critic_leaves = set(seen_leaves(specs, getattr(settings, "critic_obs_keys", None)))
+        if specs.mask is not None:
+            critic_leaves.add(specs.mask)
+        self._episode = Episode(specs, settings.frame_stack, self._actor_leaves, critic_leaves)
+        self._rng = np.random.default_rng()
+        self._has_noted_repeated_frames = False
 
-    def reset(self) -> None:
-        """Clears the frame stack. Call it at the start of each episode."""
-        self._in_episode = False
+    def reset(self, seed: int | None = None) -> None:
+        """Clears the frame stack. Call it at the start of each episode. A seed makes the samples that follow repeat."""
+        self._episode.reset()
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
 
-    def act(self, obs: Any) -> Any:
-        """Returns the greedy action for one observation. Both have the form that the env uses.
+    def act(self, obs: Any, explore: bool = False) -> Any:
+        """Returns the greedy action for one observation, or with `explore` a sample, if the policy is stochastic.
 
         The observation may lack the parts that `actor_obs_keys` leaves out.
         """
-        leaves = [
-            read_leaf(leaf, obs)[None] if index in self._needed_leaves else np.zeros((1, *leaf.shape), leaf.dtype)
-            for index, leaf in enumerate(self._specs.leaves)
-        ]
-        all_envs = slice(None)  # the frame stack is for a batch of one env
-        if self._in_episode:
-            self._frames.push(all_envs, leaves)
-        else:
-            self._frames.start(all_envs, leaves)
-        self._in_episode = True
+        stack = self._episode.add(obs)
+        actions = self._queries.actions(stack, self._next_key()) if explore else self._queries.inference.act(stack)
         spec = self._specs.action
-        actions = spec.to_env(self._inference.act(self._frames.arrays))
-        return spec.one_by_one(actions)[0]
+        return spec.one_by_one(spec.to_env(actions))[0]
+
+    def act_batch(self, observations: Any, explore: bool = False) -> np.ndarray:
+        """Returns an action for each of the observations, which have a leading batch axis or are a list.
+
+        It neither reads nor changes the frame stack of `act`. With `frame_stack`, give [batch, stack, ...], oldest
+        frame first. An observation without that axis is taken for the first of an episode.
+        """
+        batch = read_batch(self._specs, self._frame_stack, self._actor_leaves, observations)
+        if batch.repeats_frames and not self._has_noted_repeated_frames:
+            self._has_noted_repeated_frames = True
+            log.warning(
+                "Notice: act_batch keeps no frame stack, so it takes each observation for the first of an episode. "
+                f"For later steps, give it stacks of shape [batch, {self._frame_stack}, ...], oldest frame first."
+            )
+        actions = self._queries.actions(batch.stacks, self._next_key() if explore else None)
+        return self._specs.action.to_env(actions)
+
+    @overload
+    def q_values(self, obs: Any, action: None = None) -> np.ndarray: ...
+
+    @overload
+    def q_values(self, obs: Any, action: np.ndarray | float | Sequence[Any]) -> float: ...
+
+    def q_values(self, obs: Any, action: Any = None) -> np.ndarray | float:
+        """Returns the Q-value of an action, or without one an array with the Q-value of each discrete action.
+
+        An action that the observation's mask forbids has the value -inf. The frame stack does not change, so this can
+        be called before or after `act(obs)`.
+        """
+        self._queries.check_has_values()
+        spec = self._specs.action
+        if action is None and not spec.discrete:
+            raise InputError("continuous actions have no list of Q-values. Name one, as in q_values(obs, action).")
+        actions = None if action is None else read_action(spec, action)
+        stack = self._episode.for_critics(obs)
+        if not spec.discrete:
+            return float(self._queries.values(stack, actions)[0])
+        values = self._queries.values(stack, None)[0]
+        return values if actions is None else float(values[actions[0]])
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        """Returns a copy of each of the policy's arrays, under the name that it has in `policy.safetensors`."""
+        return {name: array.copy() for name, array in sorted(self._queries.arrays.items())}
+
+    def _next_key(self) -> np.ndarray:
+        return self._rng.integers(1 << 32, size=2, dtype=np.uint32)
 
 
 def load_policy(run: Location, trust_code: bool = True) -> Policy:
@@ -63,9 +115,24 @@ def load_policy(run: Location, trust_code: bool = True) -> Policy:
 
     def load(checkpoint: Checkpoint) -> Policy:
         settings = settings_of(checkpoint, trust_code)
-        return Policy(inference_of(checkpoint, settings), settings, checkpoint.specs)
+        _check_custom_models(checkpoint, settings)
+        queries = PolicyQueries(settings, checkpoint.specs)
+        # The critics are read now, since a run that is still going may soon remove this checkpoint.
+        queries.load(checkpoint.files.read_arrays(POLICY), checkpoint.normaliser(), partial(_read_learner, checkpoint))
+        return Policy(queries)
 
     return read_from(run, load)
+
+
+def _read_learner(checkpoint: Checkpoint) -> Arrays:
+    """Returns the learner's state, or raises an `InputError` that says where else to find the critics."""
+    remedy = "For Q-values, load the run directory or one of its full checkpoints."
+    if not checkpoint.resumable:
+        raise InputError(f"{checkpoint.path}: is only a policy, without the critics. {remedy}")
+    try:
+        return checkpoint.files.read_arrays(LEARNER)
+    except Damaged as error:
+        raise InputError(f"{error} That file holds the critics. {remedy}") from None
 
 
 def settings_of(checkpoint: Checkpoint, trust_code: bool) -> Settings:
@@ -88,12 +155,16 @@ def untrusted_code(checkpoint: Checkpoint, key: str, name: str, remedy: str = ""
 
 def inference_of(checkpoint: Checkpoint, settings: Settings) -> Inference:
     """Builds a checkpoint's network from the settings that `settings_of` returned, and loads its weights."""
-    for key, path in settings.custom_models.items():
-        _check_custom_model(checkpoint, settings, key, path)
+    _check_custom_models(checkpoint, settings)
     inference = Inference(settings, checkpoint.specs)
     inference.load_arrays(checkpoint.files.read_arrays(POLICY))
     inference.load_normaliser(checkpoint.normaliser())
     return inference
+
+
+def _check_custom_models(checkpoint: Checkpoint, settings: Settings) -> None:
+    for key, path in settings.custom_models.items():
+        _check_custom_model(checkpoint, settings, key, path)
 
 
 def _check_custom_model(checkpoint: Checkpoint, settings: Settings, key: str, path: str) -> None:

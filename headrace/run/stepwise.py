@@ -125,27 +125,26 @@ class Algorithm:
         return {**metrics, "evaluation": metrics}  # RLlib's versions differ in whether they nest the metrics
 
     def compute_single_action(self, observation: Any, explore: bool | None = None, policy_id: Any = None) -> Any:
-        """Returns the greedy action. With a frame stack, use `get_policy()` and reset it at each episode's start."""
-        if explore:
-            raise InputError("compute_single_action is greedy. Leave explore unset or False.")
-        return self.get_policy().act(observation)
+        """Returns `get_policy().act(observation, explore)`. With a frame stack, reset that policy for each episode."""
+        return self.get_policy().act(observation, explore=bool(explore))
 
     compute_action = compute_single_action
 
     def get_policy(self, policy_id: Any = None) -> "Policy":
         """Returns the current policy, as `headrace.load_policy` would load it from a checkpoint."""
-        from headrace.actors.policy.inference import Inference
+        from headrace.actors.policy.queries import PolicyQueries
         from headrace.policy import Policy
 
         if not self._policy:
             plan = self._prepared.as_trained(self._open_training().start).plan
             with sharing_gpus(plan.settings):
-                self._inference = Inference(plan.settings, plan.specs)
-            self._policy = Policy(self._inference, plan.settings, plan.specs)
+                self._queries = PolicyQueries(plan.settings, plan.specs)
+            self._policy = Policy(self._queries)
         if self._policy_iteration != self.iteration:
-            weights, normaliser = self._policy_snapshot()
-            self._inference.load_vector(weights.vector)
-            self._inference.load_normaliser(normaliser)
+            training = self._open_training()
+            snapshot = self._with_driver(lambda _: training.pipeline.snapshot(with_replay=False, at_rest=True))
+            arrays = snapshot.arrays
+            self._queries.load(arrays["policy"], snapshot.policy.normaliser, lambda: arrays["learner"])
             self._policy_iteration = self.iteration
         return self._policy
 

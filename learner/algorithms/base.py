@@ -23,8 +23,13 @@ class Algorithm(Protocol):
 
     Actions are in the agent's terms, not the env's: an index if they are discrete, else a vector in [-1, 1].
 
-    Two members are optional. `extra_fields` gives, by name, the shapes of further fields to store with each step.
-    `annotate(weights, obs, action, key)` computes those of them that are not in the env's `info`.
+    These members are optional:
+
+    - `extra_fields` gives, by name, the shapes of further fields to store with each step.
+    - `annotate(weights, obs, action, key)` computes those of them that are not in the env's `info`.
+    - `action_values(weights, obs, action)` gives a trained policy's Q-values: [batch] for continuous actions, and
+      [batch, actions] for discrete ones, where `action` is None.
+    - `critics_field` names the field of the state that `action_values` gets in place of the policy's weights.
     """
 
     def init(self, key: PRNGKey) -> PyTree:

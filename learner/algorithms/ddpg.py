@@ -57,6 +57,7 @@ class DDPG:
     """
 
     Settings: Any = DDPGSettings  # Any, so that type checkers accept `class Settings(DDPG.Settings)`
+    critics_field = "critics"
 
     def __init__(
         self,
@@ -156,6 +157,10 @@ class DDPG:
         """Returns priorities with the online networks in both roles, since env runners hold no target networks."""
         first_q_t = self.critics(weights["critics"], batch.obs, batch.action)[0, :, 0]
         return jnp.abs(first_q_t - self.target(weights["actor"], weights["critics"], batch, None))
+
+    def action_values(self, critics: Variables, obs: Observation, action: jax.Array) -> jax.Array:
+        """Returns the lowest of the critics' Q-values, [batch]."""
+        return self.critics(critics, obs, action)[..., 0].min(axis=0)
 
     def target(self, actor: Variables, critics: Variables, batch: TrainBatch, key: PRNGKey | None) -> jax.Array:
         """Returns each transition's target by these networks. Without a key, the next action gets no noise."""

@@ -35,6 +35,10 @@ class DiscreteSAC(SAC):
         logits = legal_only(self.actor(weights["actor"], obs), obs, self.specs)
         return logits.argmax(axis=-1) if key is None else jax.random.categorical(key, logits)
 
+    def action_values(self, critics: Variables, obs: Observation, action: jax.Array | None) -> jax.Array:
+        """Returns the lowest of the critics' Q-values for every action, [batch, actions]."""
+        return self.critics(critics, obs, None).min(axis=0)
+
     def q_values(
         self, critics: Variables, obs: Observation, action: jax.Array, key: PRNGKey | None = None
     ) -> tuple[jax.Array, NetworkState]:

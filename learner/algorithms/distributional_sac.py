@@ -61,6 +61,10 @@ class DistributionalSAC(SAC):
         loss, priorities, q_mean = self.critic_head.loss(outputs_t, target, batch.weight)
         return loss, (network_state, (priorities, q_mean))
 
+    def action_values(self, critics: Variables, obs: Observation, action: jax.Array) -> jax.Array:
+        """Returns the value that the actor maximises, [batch]."""
+        return self.critic_head.policy_value(self.critics(critics, obs, action))
+
     def q_values(
         self, critics: Variables, obs: Observation, action: jax.Array, key: PRNGKey | None = None
     ) -> tuple[jax.Array, NetworkState]:

@@ -68,6 +68,7 @@ class SAC:
 
     Settings: Any = ContinuousSACSettings  # Any, so that type checkers accept `class Settings(SAC.Settings)`
     discrete_implementation = "headrace.learner.algorithms.discrete_sac:DiscreteSAC"
+    critics_field = "critics"
 
     def __init__(
         self,
@@ -201,6 +202,11 @@ class SAC:
         q_t, _ = self.q_values(weights["critics"], batch.obs, batch.action)
         td_errors = q_t - batch.reward - batch.discount * q_tp1.min(axis=0)
         return jnp.abs(td_errors).mean(axis=0)
+
+    def action_values(self, critics: Variables, obs: Observation, action: jax.Array) -> jax.Array:
+        """Returns the lowest of the critics' Q-values, [batch], which is what the actor maximises."""
+        q, _ = self.q_values(critics, obs, action)
+        return q.min(axis=0)
 
     def q_values(
         self, critics: Variables, obs: Observation, action: jax.Array, key: PRNGKey | None = None

@@ -97,6 +97,10 @@ class SimpleQ:
         _, priorities = self.losses(output_t, self.target(weights, weights, batch, None))
         return priorities
 
+    def action_values(self, weights: Variables, obs: Observation, action: None) -> jax.Array:
+        """Returns the Q-value of every action, [batch, actions], without the noise of noisy layers."""
+        return self.q_values(self.network(weights, obs))
+
     def q_values(self, outputs: jax.Array) -> jax.Array:
         """Returns the Q-values that the network's outputs stand for. Here the outputs are the Q-values."""
         return outputs

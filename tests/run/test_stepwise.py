@@ -41,7 +41,9 @@ def test_a_script_written_for_rllib_trains_saves_restores_evaluates_and_acts():
 def test_through_ray_nothing_trains_between_two_calls():
     algo = builder(num_env_runners=1).environment("ledger:Ledger").build()
     try:
+        untrained = algo.get_policy().q_values([1, 0, 2, 1])
         steps = algo.train()["timesteps_total"]
+        assert (algo.get_policy().q_values([1, 0, 2, 1]) != untrained).all()
         time.sleep(1)
         assert len(headrace.load_replay(algo.save())) == steps
         assert algo.train()["timesteps_total"] > steps

@@ -1,0 +1,149 @@
+"""Answers what a user asks of a trained policy: actions for a batch of any size, sampled actions and Q-values."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from headrace.actors.policy.inference import Inference
+from headrace.configs.schema.common import Settings
+from headrace.core.imports import sparing_the_gpu
+from headrace.core.specs import Specs
+from headrace.errors import InputError
+from headrace.learner.algorithms.base import build_algorithm
+from headrace.learner.algorithms.discrete_actions import legal_actions
+from headrace.learner.batches import Normaliser, normalised
+from headrace.learner.compiling import cpu_convolution_options
+from headrace.learner.devices import inference_device
+from headrace.learner.trees import from_arrays
+from headrace.learner.types import Observation, PRNGKey, PyTree
+
+Arrays = dict[str, np.ndarray]  # named as in a checkpoint's files
+
+
+class PolicyQueries:
+    """Holds a policy's weights and its critics, and runs them on the CPU.
+
+    An observation has one array of [batch, frame stack, ...] for each leaf, and actions are in the agent's units.
+    """
+
+    @sparing_the_gpu()
+    def __init__(self, settings: Settings, specs: Specs) -> None:
+        """Builds the networks. They have no weights until `load` is called."""
+        self.settings = settings
+        self.specs = specs
+        self.inference = Inference(settings, specs)  # the fastest way to one greedy action
+        self.arrays: Arrays = {}
+        self._algorithm: Any = build_algorithm(settings, specs)
+        self._critics_field: str | None = getattr(self._algorithm, "critics_field", None)
+        self._critic_arrays: Arrays = {}
+        self._why_no_critics = ""
+        self._normaliser: np.ndarray | None = None
+        self._device = inference_device()
+
+    def load(self, arrays: Arrays, normaliser: np.ndarray | None, read_learner: Callable[[], Arrays]) -> None:
+        """Loads the policy's arrays, and the critics' if the algorithm has any.
+
+        `read_learner` returns the learner's whole state, and is called only if the critics are not among `arrays`.
+        Acting needs no critics, so an `InputError` from it is kept until Q-values are asked for.
+        """
+        self.inference.load_arrays(arrays)
+        self.inference.load_normaliser(normaliser)
+        self.arrays = arrays
+        self._normaliser = normaliser
+        for derived in ("_weights", "_critics"):
+            self.__dict__.pop(derived, None)
+        if not self._critics_field:
+            return
+        self._why_no_critics = ""
+        self._critic_arrays = _under(self._critics_field, arrays)
+        if not self._critic_arrays:
+            try:
+                self._critic_arrays = _under(f"algorithm/{self._critics_field}", read_learner())
+            except InputError as error:
+                self._why_no_critics = str(error)
+
+    def actions(self, obs: Sequence[np.ndarray], key: np.ndarray | None) -> np.ndarray:
+        """Returns actions sampled with the key, or greedy ones without a key."""
+        batch_size = len(obs[0])
+        padded_obs = tuple(_padded_to_power_of_two(frames) for frames in obs)
+        return np.asarray(self._act(self._weights, self._normaliser, padded_obs, key))[:batch_size]
+
+    def check_has_values(self) -> None:
+        """Raises an `InputError` that says why there are no Q-values, if there are none."""
+        if not hasattr(self._algorithm, "action_values"):
+            raise InputError(
+                f"{self.settings.run} gives no Q-values, since it has no method action_values(weights, obs, action). "
+                'If it has a critic, add that method as "Your own algorithm" in the manual says, and load it again.'
+            )
+        if self._why_no_critics:
+            raise InputError(self._why_no_critics)
+
+    def values(self, obs: Sequence[np.ndarray], actions: np.ndarray | None) -> np.ndarray:
+        """Returns the Q-values of continuous actions, [batch], or of all discrete ones, with -inf for illegal ones."""
+        self.check_has_values()
+        weights = self._critics if self._critics_field else self._weights
+        return np.array(self._action_values(weights, self._normaliser, tuple(obs), actions))
+
+    @cached_property
+    def _state_shapes(self) -> PyTree:
+        return jax.eval_shape(self._algorithm.init, jax.ShapeDtypeStruct((2,), np.uint32))
+
+    @cached_property
+    def _weights(self) -> PyTree:
+        shapes = jax.eval_shape(self._algorithm.weights, self._state_shapes)
+        return jax.device_put(from_arrays(shapes, self.arrays), self._device)
+
+    @cached_property
+    def _critics(self) -> PyTree:
+        field = self._critics_field
+        assert field
+        state = self._state_shapes
+        shapes = state.get(field) if isinstance(state, dict) else getattr(state, field, None)
+        if shapes is None:
+            raise InputError(f"{self.settings.run} has critics_field = {field!r}, but its state has no such field.")
+        return jax.device_put(from_arrays(shapes, self._critic_arrays), self._device)
+
+    @cached_property
+    def _act(self) -> Callable[..., jax.Array]:
+        def act(weights: PyTree, normaliser: Normaliser | None, obs: Observation, key: PRNGKey | None) -> jax.Array:
+            return self._algorithm.act(weights, normalised(obs, normaliser, self.specs), key)
+
+        return self._jit(act)
+
+    @cached_property
+    def _action_values(self) -> Callable[..., jax.Array]:
+        spec = self.specs.action
+
+        def action_values(
+            weights: PyTree, normaliser: Normaliser | None, obs: Observation, actions: jax.Array | None
+        ) -> jax.Array:
+            values = self._algorithm.action_values(weights, normalised(obs, normaliser, self.specs), actions)
+            expected = (len(obs[0]), spec.size) if spec.discrete else (len(obs[0]),)
+            if values.shape != expected:
+                raise InputError(f"{self.settings.run}: action_values returns shape {values.shape}, not {expected}.")
+            return jnp.where(legal_actions(obs, self.specs), values, -jnp.inf) if spec.discrete else values
+
+        return self._jit(action_values)
+
+    def _jit(self, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        has_images = any(leaf.image_axes for leaf in self.specs.leaves)
+        return jax.jit(function, compiler_options=cpu_convolution_options() if has_images else None)
+
+
+def _under(path: str, arrays: Arrays) -> Arrays:
+    """Returns the arrays at or below a path in their tree, named from there on."""
+    prefix = f"{path}/"
+    below = {name: array for name, array in arrays.items() if name == path or name.startswith(prefix)}
+    return {name[len(prefix) :]: array for name, array in below.items()}
+
+
+def _padded_to_power_of_two(frames: np.ndarray) -> np.ndarray:
+    """Pads a batch with zeros, so that batches of ever new sizes need only a few compilations."""
+    size = 1 << max(len(frames) - 1, 0).bit_length()
+    if size == len(frames):
+        return frames
+    return np.concatenate([frames, np.zeros((size - len(frames), *frames.shape[1:]), frames.dtype)])
