@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.configs.schema.algorithms import QSettings
+from headrace.configs.schema.algorithms import DDPGSettings, QSettings
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.sections import NoiseExploration, QExploration, SamplingExploration
 from headrace.core.schedules import Schedule, value_at
@@ -45,6 +45,9 @@ class Exploration:
         # Whether the policy is to sample its actions, instead of acting greedily.
         self.samples_policy = config is not None and _samples_policy(settings, config)
         self._noise_config = config if isinstance(config, NoiseExploration) else None
+        self._noise_half_range = (
+            settings.noise_half_range(specs) if isinstance(settings, DDPGSettings) else specs.action.half_range
+        )
         self._epsilon_schedule, self._noise_scale_schedule = _schedules(settings, config, runner)
         self._num_envs = envs
         self._num_runners = settings.runners
@@ -110,7 +113,7 @@ class Exploration:
         if config is None:
             return actions, ou_state
         if "Gaussian" in config.type:
-            noise = config.stddev * draws.normal[t] / self._action_spec.half_range  # `stddev` is in the env's units.
+            noise = config.stddev * draws.normal[t] / self._noise_half_range
         else:
             ou_state = ou_state + (config.ou_sigma * draws.normal[t] - config.ou_theta * ou_state)
             noise = config.ou_base_scale * ou_state * 2  # The agent's actions span a range of 2.

@@ -59,7 +59,8 @@ class EnsembleTD3:
         settings, (target_actor, target_critics) = self.settings, state.targets
         noise_key, pair_key = jax.random.split(key)
         noise = settings.target_noise * jax.random.normal(noise_key, batch.action.shape)
-        noise = jnp.clip(noise, -settings.target_noise_clip, settings.target_noise_clip) / self.specs.action.half_range
+        noise = jnp.clip(noise, -settings.target_noise_clip, settings.target_noise_clip)
+        noise /= settings.noise_half_range(self.specs)
         action_tp1 = jnp.clip(self.act(target_actor, batch.next_obs, None) + noise, -1, 1)
         pair = jax.random.choice(pair_key, settings.ensemble_size, (2,), replace=False)
         q_tp1 = self.critics(target_critics, batch.next_obs, action_tp1)[pair, :, 0].min(axis=0)

@@ -203,7 +203,7 @@ class NoiseExploration(Section):
     scale_timesteps: Count = 10_000
     """The number of env steps over which the factor moves linearly from `initial_scale` to `final_scale`."""
     stddev: NonNegative = 0.1
-    """The standard deviation of Gaussian noise, in the env's action units."""
+    """The standard deviation of Gaussian noise, in `noise_units`."""
     ou_base_scale: NonNegative = 0.1
     """A constant factor on Ornstein-Uhlenbeck noise. The noise is the product of this, the current scale, the
     process's state and the action's range."""

@@ -169,8 +169,7 @@ class DDPG:
         if settings.smooth_target_policy and key is not None:
             noise = settings.target_noise * jax.random.normal(key, action_tp1.shape)
             noise = jnp.clip(noise, -settings.target_noise_clip, settings.target_noise_clip)
-            # The config gives the noise in the env's units, and the action is in [-1, 1].
-            action_tp1 = jnp.clip(action_tp1 + noise / self.specs.action.half_range, -1, 1)
+            action_tp1 = jnp.clip(action_tp1 + noise / settings.noise_half_range(self.specs), -1, 1)
         q_tp1 = self.critics(critics, batch.next_obs, action_tp1)[..., 0]
         return losses.clipped_double_q_target(batch.reward, batch.discount, q_tp1)
 

@@ -18,6 +18,10 @@ def test_gaussian_noise_is_in_the_envs_units():
     np.testing.assert_allclose(noises("TD3").std(axis=(0, 1)), [0.1, 0.1], rtol=0.03)
 
 
+def test_normalized_gaussian_noise_is_a_share_of_each_dimensions_range():
+    np.testing.assert_allclose(noises("TD3", noise_units="normalized").std(axis=(0, 1)), [0.1, 10], rtol=0.03)
+
+
 def test_ornstein_uhlenbeck_noise_has_its_spread_and_its_memory():
     noise = noises("DDPG", exploration_config={"final_scale": 0.5})
     stationary = 0.2 / np.sqrt(1 - 0.85**2)

@@ -141,7 +141,7 @@ CASES = [
     *cases(learner, "TD3", [
         "actor_lr=0.1", "critic_lr=0.1", "twin_q=false", "actor_hiddens=[3]", "critic_hiddens=[3]", "policy_delay=3",
         "actor_hidden_activation=elu", "critic_hidden_activation=elu", "smooth_target_policy=false", "target_noise=0.7",
-        "target_noise_clip=0.7", "use_huber=true", "use_huber=true; huber_threshold=3", "l2_reg=0.1",
+        "target_noise_clip=0.7", "use_huber=true", "use_huber=true; huber_threshold=3", "l2_reg=0.1", "noise_units=normalized",
     ]),
     *cases(runner, "DQN", [
         "seed=1", "env_config.lengths=[2]", "horizon=2", "clip_rewards=true", "explore=false", "epsilon=0.1",

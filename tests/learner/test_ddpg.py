@@ -35,6 +35,7 @@ def q_by_hand(critics, obs, action):
         ("DDPG", {"l2_reg": 0.01}),
         ("APEX_DDPG", {"use_huber": True, "huber_threshold": 0.5, "target_network_update_freq": 0}),
         ("TD3", {"target_noise": 0.6}),
+        ("TD3", {"target_noise": 0.6, "noise_units": "normalized"}),
     ],
 )
 def test_both_losses_and_their_gradients_match_a_hand_computation(run, config):
@@ -44,9 +45,10 @@ def test_both_losses_and_their_gradients_match_a_hand_computation(run, config):
     action = (block.action - [0, 400]) / [1, 100]  # from the env's bounds to [-1, 1]
 
     action_tp1 = np.tanh(by_hand.actor(state.target_actor, next_obs))
-    if run == "TD3":  # the noise is in the env's units, where the second dimension is a hundred times as wide
+    if run == "TD3":
+        half_range = [1, 1] if "noise_units" in config else [1, 100]  # the env's second dimension is much wider
         noise = np.clip(0.6 * jax.random.normal(jax.random.split(KEY, 3)[0], (16, 2)), -0.5, 0.5)
-        action_tp1 = np.clip(action_tp1 + np.asarray(noise) / [1, 100], -1, 1)
+        action_tp1 = np.clip(action_tp1 + np.asarray(noise) / half_range, -1, 1)
     target = block.reward + block.discount * q_by_hand(state.target_critics, next_obs, action_tp1).min(axis=0)
 
     def decay(params):

@@ -1,7 +1,7 @@
 """Defines the settings of the deterministic policy gradient family: DDPG, TD3 and Ape-X DDPG."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import model_validator
 
@@ -11,6 +11,7 @@ from headrace.configs.schema.algorithms.apex import ApeX
 from headrace.configs.schema.rules import Inactive
 from headrace.configs.schema.sections import LargeUniformReplay, NoiseExploration, NoiseType
 from headrace.configs.schema.values import Activation, Count, NonNegative, PositiveCount, Tau
+from headrace.core.specs import Specs
 
 
 class DDPGSettings(ActorCriticSettings):
@@ -37,9 +38,12 @@ class DDPGSettings(ActorCriticSettings):
     smooth_target_policy: bool = False
     """Whether to add clipped Gaussian noise to the action in the TD target (target policy smoothing)."""
     target_noise: NonNegative = 0.2
-    """The standard deviation of the smoothing noise, in the env's action units."""
+    """The standard deviation of the smoothing noise, in `noise_units`."""
     target_noise_clip: NonNegative = 0.5
-    """The limit to which the smoothing noise is clipped, in the env's action units."""
+    """The limit to which the smoothing noise is clipped, in `noise_units`."""
+    noise_units: Literal["env", "normalized"] = "env"
+    """The units of Gaussian noise and of the smoothing noise: those of the `env`, or `normalized` ones, in which every
+    action lies between -1 and 1."""
     l2_reg: NonNegative | None = 1e-6
     """The coefficient of the L2 penalty on the actor and the critics. The penalty is half the sum of the squared
     weights, without the biases."""
@@ -49,6 +53,12 @@ class DDPGSettings(ActorCriticSettings):
         yield from super().inactive_keys()
         if not self.smooth_target_policy:
             yield Inactive("target_noise target_noise_clip", "without smooth_target_policy")
+            if "Gaussian" not in self.exploration_config.type:
+                yield Inactive("noise_units", "without Gaussian noise or smooth_target_policy")
+
+    def noise_half_range(self, specs: Specs) -> Any:
+        """Returns half of the actions' range in `noise_units`. Noise that is divided by it suits actions in [-1, 1]."""
+        return specs.action.half_range if self.noise_units == "env" else 1.0
 
     def inactive_network_keys(self) -> Iterator[Inactive]:
         if not self.actor_hiddens:
