@@ -20,7 +20,10 @@ app = typer.Typer(
 )
 
 Config = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML, JSON or Python file, or a name from `headrace list`.")
+    str,
+    typer.Argument(
+        metavar="CONFIG", help="A YAML, JSON or Python file, an RL Zoo file, or a name from `headrace list`."
+    ),
 ]
 Sets = Annotated[
     list[str] | None,
@@ -31,7 +34,11 @@ Stops = Annotated[
     typer.Option("--stop", metavar="KEY=VALUE", help="Stop when a result key reaches this value. May be repeated."),
 ]
 Env = Annotated[
-    str | None, typer.Option(metavar="ID", help="Use this env, a Gymnasium id or module:Name, instead of the file's.")
+    str | None,
+    typer.Option(
+        metavar="ID",
+        help="Use this env, a Gymnasium id or module:Name, instead of the file's. It picks an RL Zoo file's entry.",
+    ),
 ]
 Run = Annotated[
     str | None, typer.Option(metavar="ALGORITHM", help="Use this algorithm, such as DQN or SAC, instead of the file's.")
@@ -42,7 +49,8 @@ NoCode = Annotated[
     typer.Option("--no-code", help="Do not import the modules that the checkpoint names. For untrusted checkpoints."),
 ]
 Name = Annotated[
-    str | None, typer.Option("--experiment", metavar="NAME", help="Use only this experiment, if the file has several.")
+    str | None,
+    typer.Option("--experiment", metavar="NAME", help="Use only this experiment, or this entry of an RL Zoo file."),
 ]
 
 

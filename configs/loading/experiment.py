@@ -13,7 +13,7 @@ from headrace.configs.loading.options import Options, inactive_options, resolve_
 from headrace.configs.loading.resumed import LASTING_OPTIONS, ResumedRun
 from headrace.configs.loading.sources import EXPERIMENT_KEYS, RLLIB_EXPERIMENT_KEYS
 from headrace.configs.loading.stopping import stop_conditions
-from headrace.configs.loading.translate import resolve_settings
+from headrace.configs.loading.translate import answer_to_sb3_key, resolve_settings
 from headrace.configs.rllib.env_ids import successor_of
 from headrace.configs.schema import inactive
 from headrace.configs.schema.algorithms import ALGORITHMS
@@ -182,6 +182,8 @@ def _config_layers(written: Written, settings_type: type[Settings] | None, diagn
         for key in other_keys:
             if settings_type and key in settings_type.model_fields:
                 hint = " It belongs under config."
+            elif settings_type and (answer := answer_to_sb3_key(settings_type, key)):
+                hint = f" It {answer}"
             else:
                 hint = suggestion(key, _TOP_LEVEL_KEYS) or f" Those are {', '.join(EXPERIMENT_KEYS)}."
             diagnostics.problem(written.origin((key,)), f"is not a key of an experiment.{hint}")

@@ -32,6 +32,8 @@ EXPERIMENT_KEYS = (
     "failure_config",
     "wandb",
 )
+# At the top of a file, these keys are never taken for the name of an experiment.
+RESERVED_NAMES = (*EXPERIMENT_KEYS, "env_config", "evaluation_config")
 RLLIB_EXPERIMENT_KEYS = (
     *known_keys.EXPERIMENT_ALIASES,
     *known_keys.EXPERIMENT_WITHOUT_EFFECT,
@@ -74,11 +76,10 @@ def experiments_in(document: Document, default_name: str) -> dict[str, KeyPath]:
     data = document.data
     if not isinstance(data, dict):
         raise InputError(f"{document.label}: must be a mapping with env, run and config, not a {type(data).__name__}.")
-    reserved_names = (*EXPERIMENT_KEYS, "env_config", "evaluation_config")
     named = {
         str(name): (name,)
         for name, spec in data.items()
-        if isinstance(spec, dict) and name not in reserved_names and set(spec) & set(EXPERIMENT_KEYS)
+        if isinstance(spec, dict) and name not in RESERVED_NAMES and set(spec) & set(EXPERIMENT_KEYS)
     }
     if not named:
         return {default_name: ()}

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from headrace.configs import result_keys
 from headrace.configs.diagnostics import Diagnostics, Origin, complaint
+from headrace.configs.sb3.known_keys import BUDGET_KEYS
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.values import THRESHOLD
 from headrace.core.nested import KeyPath, leaves
@@ -67,6 +68,8 @@ def _problem_with(key: str, settings: Settings | None) -> str | None:
         return f"is not a result key. Did you mean {key}_mean?"
     if key.startswith(result_keys.CALLBACK_METRICS) and settings and not settings.callbacks:
         return f"will never have a value without callbacks. Did you mean env_runners/{key}?"
+    if key in BUDGET_KEYS:
+        return f"is a key of Stable-Baselines3. Use {result_keys.STEPS}."
     if key not in built_in and not key.startswith(result_keys.CUSTOM_GROUPS):
         hint = suggestion(key, built_in) or suggestion(key, result_keys.OLDER_NAMES)
         return "is not a result key." + (hint or f" Choose from {', '.join(result_keys.METRICS)}.")

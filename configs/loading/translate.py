@@ -15,6 +15,7 @@ from headrace.configs.diagnostics import Diagnostics, Origin, Origins, complaint
 from headrace.configs.loading.entries import Entries, Layer, matches, path_of
 from headrace.configs.loading.files import KeyPath
 from headrace.configs.rllib import known_keys, legacy
+from headrace.configs.sb3.known_keys import answer_to
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.combinations import check_combinations
 from headrace.configs.schema.common import Settings
@@ -83,6 +84,11 @@ def keys_of(schema: type[BaseModel]) -> list[KeyPath]:
                 yield from walk(field.annotation, (*path, name))
 
     return list(walk(schema, ()))
+
+
+def answer_to_sb3_key(schema: type[BaseModel], key: object) -> str | None:
+    """Returns an error that names the schema's keys for one of Stable-Baselines3's, or None for any other key."""
+    return answer_to(key, [dotted(path) for path in keys_of(schema)])
 
 
 def _listed_name(path: KeyPath) -> str:
@@ -168,7 +174,8 @@ def _handle_listed_key(
         if matches(name, patterns) or matches(single_agent_name, patterns):
             is_off = any(type(value) is type(off) and value == off for off in off_values)
             if not is_off and not _is_rllib_default(value):
-                diagnostics.problem(origin, f"{_short_repr(value)} is not supported. {remedy}")
+                refusal = f"{_short_repr(value)} is not supported. {remedy}"
+                diagnostics.problem(origin, answer_to_sb3_key(settings_class, path[-1]) or refusal)
             return True
     return False
 
@@ -211,6 +218,8 @@ def _explain_unknown_key(schema: type[BaseModel], path: KeyPath) -> str:
     if elsewhere := [dotted(other) for other in known if other[-1] == name]:
         return f"is in the wrong place. Did you mean {' or '.join(elsewhere)}?"
     if issubclass(schema, Settings):
+        if answer := answer_to_sb3_key(schema, name):
+            return answer
         if owners := [run for run, other in ALGORITHMS.items() if path in keys_of(other)]:
             similar = [dotted(other) for other in known if other[-1].endswith(f"_{name}") or f"_{name}_" in other[-1]]
             remedy = f" Did you mean {' or '.join(similar)}?" if similar else _counterpart_hint(schema, path)

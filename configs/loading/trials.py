@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.configs.diagnostics import Diagnostics, Origin, dotted
-from headrace.configs.loading import grids
+from headrace.configs.loading import grids, zoo
 from headrace.configs.loading.experiment import Experiment, Written, algorithm_of, resolve
 from headrace.configs.loading.files import Document, KeyPath, parse
 from headrace.configs.loading.resumed import ResumedRun, is_params
@@ -55,12 +55,12 @@ def load_experiments(source: ConfigSource, overrides: Overrides | None = None) -
     """Returns every trial of a config, or raises one `InputError` that lists all its problems."""
     overrides = overrides or Overrides()
     document, path = open_source(source)
-    key_paths = experiments_in(document, default_name=path.stem if path else "experiment")
-    if overrides.experiment is not None:
-        if overrides.experiment not in key_paths:
-            names = ", ".join(key_paths)
-            raise InputError(f"{document.label}: has no experiment {overrides.experiment}, only {names}.")
-        key_paths = {overrides.experiment: key_paths[overrides.experiment]}
+    zoo_entry = None
+    if zoo.is_zoo_file(document):
+        zoo_entry = zoo.choose_entry(document, path, overrides.env, overrides.run, overrides.experiment)
+        key_paths: dict[str, KeyPath] = {f"{zoo_entry.env}-{zoo_entry.run.lower()}": (zoo_entry.name,)}
+    else:
+        key_paths = _chosen_experiments(document, path, overrides.experiment)
 
     directory = path.resolve().parent if path else None
     diagnostics = Diagnostics()
@@ -72,10 +72,12 @@ def load_experiments(source: ConfigSource, overrides: Overrides | None = None) -
     for name, grid in grid_by_name.items():
         points: list[_GridPoint] = []
         for written, grid_values in grid.points:
-            algorithm_of(written, algorithm_diagnostics)
             point_diagnostics = Diagnostics()
-            if experiment := resolve(name, written, point_diagnostics):
-                points.append(_GridPoint(experiment, grid_values))
+            trial = zoo.as_experiment(zoo_entry, written, point_diagnostics) if zoo_entry else written
+            if trial:
+                algorithm_of(trial, algorithm_diagnostics)
+                if experiment := resolve(name, trial, point_diagnostics):
+                    points.append(_GridPoint(experiment, grid_values))
             diagnostics.problems += point_diagnostics.problems
         points = _without_duplicates(points)
         _check_count(len(trials) + sum(point.experiment.options.num_samples for point in points), document)
@@ -89,6 +91,16 @@ def folder_name(name: str) -> str:
     """Returns a trial's name in a form that is safe and short enough for a directory."""
     safe = re.sub(r"[^\w=.+-]+", "-", name).strip("-.")
     return safe.encode()[:MAX_FOLDER_NAME_BYTES].decode(errors="ignore") or "run"
+
+
+def _chosen_experiments(document: Document, path: Path | None, name: str | None) -> dict[str, KeyPath]:
+    """Returns the key path of each of the document's experiments by its name, or only that of the one named."""
+    key_paths = experiments_in(document, default_name=path.stem if path else "experiment")
+    if name is None:
+        return key_paths
+    if name not in key_paths:
+        raise InputError(f"{document.label}: has no experiment {name}, only {', '.join(key_paths)}.")
+    return {name: key_paths[name]}
 
 
 def _grid_of(
