@@ -1,11 +1,13 @@
 import os
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+from fewer_collections import collect_garbage_rarely
+from fork_server import forking_workers
 
 with suppress(ModuleNotFoundError):  # `make gpu-check` runs tests where only pytest is installed
     from hypothesis import settings
@@ -23,6 +25,9 @@ def pytest_configure(config):
     support = str(Path(__file__).parent / "support")
     path = os.pathsep.join(filter(None, [support, os.environ.get("PYTHONPATH")]))
     os.environ.update(HOME=home.name, RAY_USAGE_STATS_ENABLED="0", PYTHONPATH=path)
+    collect_garbage_rarely()
+    # Ray's workers would run at nice 15, and get next to no time beside another test or any other busy process.
+    os.environ.update(RAY_worker_niceness="0")
     # Tests spend their time compiling tiny networks, not running them.
     os.environ.update(JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_NUM_CPU_DEVICES="2")
     # XLA's older code generator compiles in half the time. A release that has dropped this flag would abort on it.
@@ -45,8 +50,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def shared_ray():
     from headrace.cluster.local import local_ray
+    from headrace.cluster.ray_internals import overridden
 
-    with local_ray(cpus=6, store_bytes=400 << 20):
+    with ExitStack() as stack:
+        with overridden(stack.enter_context(forking_workers())):
+            stack.enter_context(local_ray(cpus=6, store_bytes=400 << 20))
         yield sys.modules["ray"]
 
 
