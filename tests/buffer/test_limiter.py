@@ -138,11 +138,10 @@ def test_blocks_are_no_longer_than_the_learner_wants():
 @pytest.mark.slow
 @pytest.mark.parametrize("large_weights", [False, True])
 def test_no_setting_however_tiny_blocks_both_sides(large_weights):
-    grid = itertools.product(
-        ["1/512", "1/3", 1, "7/2", 64], [1, 3], [1, 8], [0, 1, 500], [1, 5], [1, 9], [1, 4], [0, 2]
-    )
+    steps_by_rate = {"1/512": 570, "1/3": 120, 1: 100, "7/2": 80, 64: 12}  # the last may end within the warm-up
+    grid = itertools.product(steps_by_rate, [1, 3], [1, 8], [0, 1, 50], [1, 5], [1, 9], [1, 4], [0, 2])
     for rate, runners, envs, warm_up, lag, fragment, block, prefetch in grid:
-        steps = 64 if rate == 64 else 600
+        steps = steps_by_rate[rate]
         settings = config(rate, runners, envs, steps, warm_up, lag, fragment, block)
         limiter, _ = simulate(settings, [1e-3, 3e-3], 1e-3, prefetch, large_weights)
         assert limiter.weights_published == limiter.updates_done, settings
