@@ -17,7 +17,7 @@ $(BIN)/python -m pip install --no-compile -c constraints.txt seaborn
 $(BIN)/python -m pip install --no-compile -c constraints.txt --no-deps gymnax
 endef
 
-.PHONY: install demo test test-fast test-oldest test-cluster test-slurm lint gpu-check bench bench-tools evidence
+.PHONY: install demo test test-fast test-long test-oldest test-cluster test-slurm lint gpu-check bench bench-tools evidence
 
 install: $(VENV)/.installed
 
@@ -25,7 +25,10 @@ demo: install
 	$(BIN)/headrace train cartpole-dqn
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not long"
+
+test-long: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m long
 
 test-fast: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 -m "not slow"

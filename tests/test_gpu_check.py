@@ -15,6 +15,7 @@ NOT_INSTALLED = ("ale_py", "cv2", "hypothesis", "matplotlib", "pandas", "pygame"
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.xdist_group("ray")
 @pytest.mark.timeout(600)
 def test_the_report_has_every_figure_and_says_which_device_made_them(tmp_path):

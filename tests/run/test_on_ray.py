@@ -44,7 +44,14 @@ def test_ape_x_rows_are_exact_and_start_with_the_runners_priorities():
 
 
 @pytest.mark.parametrize(
-    ("runners", "envs", "slow"), [(1, 1, "env"), (2, 8, "env"), (1, 1, "learner"), (2, 8, "learner")]
+    ("runners", "envs", "slow"),
+    [
+        (1, 1, "env"),
+        (2, 8, "learner"),
+        # tests/buffer/test_limiter.py has these too, on a simulated clock.
+        pytest.param(2, 8, "env", marks=pytest.mark.long),
+        pytest.param(1, 1, "learner", marks=pytest.mark.long),
+    ],
 )
 def test_the_ratio_holds_and_the_lag_is_bounded_whichever_side_is_slower(runners, envs, slow):
     slowing = {"env_config": {"sleep": 0.001}, "train_batch_size": 4, "training_intensity": 1}
