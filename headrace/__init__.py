@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from headrace.policy import Policy, load_policy
     from headrace.run.launch import train
     from headrace.run.reporting.results import Result
+    from headrace.run.saving.saved_results import load_results
 
 __all__ = [
     "HeadraceError",
@@ -27,6 +28,7 @@ __all__ = [
     "RunError",
     "load_policy",
     "load_replay",
+    "load_results",
     "train",
 ]
 __getattr__ = lazy_names(
@@ -36,5 +38,6 @@ __getattr__ = lazy_names(
     Result="run.reporting.results",
     load_policy="policy",
     load_replay="checkpoint.saved_replay",
+    load_results="run.saving.saved_results",
     train="run.launch",
 )

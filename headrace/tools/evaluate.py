@@ -23,11 +23,12 @@ from headrace.checkpoint.store import Checkpoint, read_from
 from headrace.configs.loading.evaluation import evaluation_settings
 from headrace.configs.schema.common import Settings
 from headrace.core import imports
-from headrace.core.messages import PolicySnapshot
+from headrace.core.messages import Evaluation, PolicySnapshot
 from headrace.core.paths import Location, output_file
 from headrace.core.specs import ActionSpec, LeafSpec, Specs
 from headrace.errors import EnvError, HeadraceError, InputError
 from headrace.policy import inference_of, settings_of, untrusted_code
+from headrace.run.reporting.results import evaluation_result, nested
 from headrace.tools.video import CODECS, RecordingEnvFactory, VideoWriter
 
 DEFAULT_MAX_STEPS = 100_000  # the limit on an episode in an env that has no time limit
@@ -49,7 +50,7 @@ def evaluate(
     progress: Callable[[str], None] = log.info,
     env_config: dict[Any, Any] | None = None,
 ) -> dict[str, Any]:
-    """Plays greedy episodes, and returns their returns and lengths. The first reset gets the seed.
+    """Plays greedy episodes, and returns their returns, lengths and metrics. The first reset gets the seed.
 
     An episode is cut after `max_steps`, and `cut_episodes` then lists its index. `progress` gets a line every few
     seconds. Without `trust_code`, nothing that the checkpoint names is imported. `env_config` replaces the run's,
@@ -163,6 +164,7 @@ def _play(
 ) -> dict[str, Any]:
     """Plays the episodes one by one, and returns what `evaluate` returns."""
     played: list[tuple[float, int]] = []  # the return and the length of each episode
+    metrics: list[dict[str, float]] = []
     cut_episodes = []
     shown_at = time.monotonic()
 
@@ -182,15 +184,23 @@ def _play(
             cut_episodes.append(index)
             log.warning(f"Notice: episode {index + 1} was cut after {max_steps:,} steps. --max-steps sets that limit.")
         played += evaluation.episodes or [evaluator.runner.episode_so_far()]
+        metrics += evaluation.metrics
     returns = [episode_return for episode_return, _ in played]
     result: dict[str, Any] = {
         "episode_return_mean": sum(returns) / len(returns),
         "episode_returns": returns,
         "episode_lengths": [length for _, length in played],
+        "custom_metrics": _summary_of(metrics),
     }
     if cut_episodes:
         result["cut_episodes"] = cut_episodes
     return result
+
+
+def _summary_of(metrics: list[dict[str, float]]) -> dict[str, float]:
+    """Returns the episodes' metrics as a result has them under `custom_metrics`, such as `is_success_mean`."""
+    result = evaluation_result(Evaluation(episodes=[], updates=0, metrics=metrics))
+    return nested(result)["evaluation"]["env_runners"].get("custom_metrics", {})
 
 
 def _give_notices_of_saved_env_config(checkpoint: Checkpoint, settings: Settings) -> None:

@@ -22,6 +22,7 @@ from headrace.errors import InputError, suggestion
 from headrace.run.reporting import logs
 from headrace.run.reporting.results import FlatResult, flat
 from headrace.run.saving.directory import PARAMS, SUMMARY
+from headrace.run.saving.saved_results import logged_results
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -121,8 +122,7 @@ def _has_results(path: Path) -> bool:
 def _read(path: Path) -> Run:
     """Reads a run's results and its config. A run without `params.json` gets a config that is like no other's."""
     try:
-        lines = (path / logs.RESULTS).read_bytes().splitlines()
-        results = [result for result in map(logs.parsed, lines) if result]
+        results = logged_results(path)
         config = flat(json.loads((path / PARAMS).read_bytes())) if (path / PARAMS).exists() else {"path": str(path)}
     except (OSError, ValueError, AttributeError) as error:
         raise InputError(f"{path}: cannot be read: {error}") from None

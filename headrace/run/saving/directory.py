@@ -77,7 +77,7 @@ def new_set_aside_folder(run: Path) -> Path:
 
 def check_not_foreign(path: Path, names: Iterable[str]) -> None:
     """Raises `InputError` if another tool wrote one of these files in the directory, since a run would replace it."""
-    foreign = [name for name in names if _is_ours(path / name) is False]
+    foreign = [name for name in names if is_ours(path / name) is False]
     if foreign:
         raise InputError(
             f"--output: {path} already holds a run of another tool ({', '.join(foreign)}), which Headrace neither "
@@ -95,7 +95,7 @@ def check_usable(path: Path, resume: bool) -> None:
             return
     if (path / MANIFEST).exists():
         raise InputError(f"--output: {path} is a checkpoint. Give its run directory, or name it as restore.")
-    if not _is_ours(path / PARAMS):
+    if not is_ours(path / PARAMS):
         check_not_foreign(path, _RUN_FILES)
     if not resume and holds_a_run(path):
         raise InputError(
@@ -282,7 +282,7 @@ class RunDirectory:
             pass  # the file system has no locks
 
 
-def _is_ours(file: Path) -> bool | None:
+def is_ours(file: Path) -> bool | None:
     """Tells whether Headrace wrote this file, or returns None if the file is absent or empty."""
     content = file.read_bytes().strip() if file.is_file() else b""
     return _IDENTIFYING_KEYS[file.name] in content if content else None
