@@ -1,7 +1,8 @@
 """Makes RLlib's config builders, such as `DQNConfig`, from the registry. Users import them from `headrace.configs`."""
 
+from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from headrace.configs.builders import ConfigBuilder, DefaultModelConfig
 from headrace.configs.loading.trials import load_experiments
@@ -10,7 +11,7 @@ from headrace.configs.schema.common import Settings
 
 if TYPE_CHECKING:
     from headrace.core.paths import Location
-    from headrace.run.stepwise import Algorithm
+    from headrace.run.algorithm_classes import Algorithm
 
 
 class AlgorithmConfig(ConfigBuilder):
@@ -28,16 +29,23 @@ class AlgorithmConfig(ConfigBuilder):
         `logger_creator` and `use_copy` are accepted for RLlib's scripts and ignored. The logs go to `output`.
         """
         # This import loads Gymnasium and the replay, which a file that only defines a config does not need.
-        from headrace.run.stepwise import Algorithm
+        from headrace.run.algorithm_classes import class_for
 
-        return Algorithm(self.copy().environment(env), output)
+        config = self.copy().environment(env)
+        return class_for(ALGORITHMS[self._run])(config, output=output)
 
     build_algo = build
 
+    def with_keys_from_elsewhere(self, keys: Mapping[str, Any]) -> Self:
+        """Sets keys that the calling line did not write, so that messages about them do not point at that line."""
+        self.update_from_dict(keys)
+        self._set_at.clear()
+        return self
+
 
 def public_names() -> dict[str, Any]:
-    """Returns everything that `headrace.configs` exports, by name."""
-    builders = [_builder_for(settings_class) for settings_class in ALGORITHMS.values()]
+    """Returns what `headrace.configs` exports for writing a config, by name."""
+    builders = [builder_for(settings_class) for settings_class in ALGORITHMS.values()]
     return {
         "AlgorithmConfig": AlgorithmConfig,
         "DefaultModelConfig": DefaultModelConfig,
@@ -46,7 +54,7 @@ def public_names() -> dict[str, Any]:
 
 
 @cache
-def _builder_for(settings_class: type[Settings]) -> type[AlgorithmConfig]:
+def builder_for(settings_class: type[Settings]) -> type[AlgorithmConfig]:
     """Returns the builder class for an algorithm, named after its settings: `TQCSettings` gives `TQCConfig`."""
     name = settings_class.__name__.removesuffix("Settings") + "Config"
     namespace = {

@@ -18,10 +18,10 @@ from headrace.cluster.joining import cluster_address
 from headrace.configs import result_keys
 from headrace.configs.loading.read_only import refuse_change
 from headrace.configs.loading.sources import ConfigSource, frozen_source
-from headrace.configs.loading.trials import load_experiments
+from headrace.configs.loading.trials import Overrides, load_experiments
 from headrace.core.imports import sparing_the_gpu
 from headrace.core.messages import PolicySnapshot
-from headrace.core.paths import Location, to_path
+from headrace.core.paths import Location, is_remote, to_path
 from headrace.errors import InputError
 from headrace.run.driver import Driver
 from headrace.run.gpu_use import sharing_gpus
@@ -57,8 +57,10 @@ class SavedPath(str):
 class Algorithm:
     """Trains one iteration for each call of `train`, and nothing in between. A builder's `.build()` returns one."""
 
-    def __init__(self, config: ConfigSource, output: Location | None = None) -> None:
-        experiment, *others = load_experiments(config)
+    def __init__(
+        self, config: ConfigSource, output: Location | None = None, overrides: Overrides | None = None
+    ) -> None:
+        experiment, *others = load_experiments(config, overrides)
         if others:
             raise InputError(f"{experiment.label}: has {len(others) + 1} trials. Give a sweep to headrace.train.")
         self._config = frozen_source(config)
@@ -161,10 +163,7 @@ class Algorithm:
 
     def restore(self, checkpoint_path: Any) -> None:
         """Resumes from a checkpoint. If this run has trained already, it ends, and a new run directory begins."""
-        # Besides a path, RLlib accepts its `Checkpoint`, which has `.path`, and a result, which has `.checkpoint`.
-        checkpoint = getattr(checkpoint_path, "checkpoint", checkpoint_path)
-        source = getattr(checkpoint, "path", checkpoint)
-        start = resume.verified(self._prepared, source)
+        start = resume.verified(self._prepared, location_of(checkpoint_path))
         self.stop()
         self._restore = start.path
         self._last_result = start.manifest.result
@@ -231,6 +230,14 @@ class Algorithm:
             atexit.unregister(self._close)
             atexit.register(self._close)
             self._interrupts.pass_on()
+
+
+def location_of(saved: Any) -> Location:
+    """Returns a checkpoint's path, also from RLlib's `Checkpoint` (`.path`) or from a result (`.checkpoint`)."""
+    checkpoint = getattr(saved, "checkpoint", saved)
+    if is_remote(checkpoint):  # its own `.path` lacks the scheme
+        return checkpoint
+    return getattr(checkpoint, "path", checkpoint)
 
 
 def _copy_checkpoint(checkpoint: Path, target: Path) -> Path:

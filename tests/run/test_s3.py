@@ -467,3 +467,17 @@ def test_doctor_tries_the_output_that_it_is_given(s3):
     assert done.returncode == 1
     assert "FAULT  output" in done.stdout
     assert "no bucket named other" in done.stdout
+
+
+def test_results_load_from_the_store_with_what_has_been_uploaded_since(s3, run):
+    assert headrace.load_results(run)[STEPS].tolist() == [200, 400]
+    log = s3.objects(run)["result.json"]
+    later = json.loads(log.splitlines()[-1]) | {STEPS: 600}
+    s3.put(f"{run}/result.json", log + json.dumps(later).encode())
+    assert headrace.load_results(run)[STEPS].tolist() == [200, 400, 600]
+    with pytest.raises(headrace.InputError, match="is a folder of runs"):
+        headrace.load_results(run.rpartition("/")[0])
+
+
+def test_an_algorithm_is_built_from_a_checkpoint_in_the_store(run):
+    assert headrace.configs.DQN.from_checkpoint(run).iteration == 2
