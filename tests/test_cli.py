@@ -37,7 +37,7 @@ def test_help_and_check_without_the_env_import_nothing_heavy(arguments):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
     assert "typer" in imported
-    assert not imported & {"ray", "jax", "numba", "gymnasium"}
+    assert not imported & {"ray", "jax", "numba", "gymnasium", "numpy"}
 
 
 def test_bad_input_exits_2_without_a_traceback_and_writes_nothing():

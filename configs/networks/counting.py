@@ -6,18 +6,21 @@ A trace of the real networks would be exact, but it would import JAX into the dr
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from headrace.configs.networks.obs_keys import ObsKeys, seen_specs
 from headrace.configs.networks.shapes import convolutions, dense_stacks
 from headrace.configs.schema.sections import EncoderSettings, NetworkSettings
-from headrace.core.specs import Specs
+
+if TYPE_CHECKING:
+    from headrace.core.specs import Specs
 
 
 @dataclass
 class SizeCounter:
     """Adds up the weights of some layers, and the values that they compute for one transition."""
 
-    specs: Specs
+    specs: "Specs"
     frame_stack: int
     weights: int = 0
     values: int = 0  # The inputs and the outputs of all layers.

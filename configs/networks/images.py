@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.configs.networks.shapes import ConvFilter, FiltersDoNotFit, convolutions
 from headrace.configs.schema.common import Settings
-from headrace.core.specs import LeafSpec, Specs
+
+if TYPE_CHECKING:
+    from headrace.core.specs import LeafSpec, Specs
 
 
-def with_image_axes(specs: Specs, settings: Settings) -> Specs:
+def with_image_axes(specs: "Specs", settings: Settings) -> "Specs":
     """Returns the specs with each leaf's axes and the filtering of pixels chosen, so that a checkpoint stores both.
 
     Small grids are flattened, unless there are `conv_filters` that fit them and no larger image to use those on.
@@ -33,7 +35,7 @@ def with_image_axes(specs: Specs, settings: Settings) -> Specs:
     return replace(specs, leaves=tuple(leaves), filter_pixels=filter_pixels)
 
 
-def misfits(leaf: LeafSpec, axes: tuple[int, int], settings: Settings) -> dict[str, str]:
+def misfits(leaf: "LeafSpec", axes: tuple[int, int], settings: Settings) -> dict[str, str]:
     """Returns the keys of the `conv_filters` that do not fit the leaf along these axes, each with the reason."""
     reasons = {}
     for key, filters in _configured_filters(settings, leaf).items():
@@ -44,7 +46,7 @@ def misfits(leaf: LeafSpec, axes: tuple[int, int], settings: Settings) -> dict[s
     return reasons
 
 
-def image_layout(leaf: LeafSpec) -> dict[str, Any]:
+def image_layout(leaf: "LeafSpec") -> dict[str, Any]:
     """Returns an image's height, width and number of channels, and the end at which its channels lie."""
     assert leaf.image_axes
     height, width = (leaf.shape[axis] for axis in leaf.image_axes)
@@ -53,7 +55,7 @@ def image_layout(leaf: LeafSpec) -> dict[str, Any]:
     return {"height": height, "width": width, "channels": channels, "image_channels": position}
 
 
-def layout_in_words(leaf: LeafSpec) -> str:
+def layout_in_words(leaf: "LeafSpec") -> str:
     """Describes how the networks read a leaf: as an image of some layout, or as a flat vector."""
     return words_for(image_layout(leaf)) if leaf.image_axes else "a flat vector"
 
@@ -64,7 +66,7 @@ def words_for(layout: dict[str, Any]) -> str:
     return f"{layout['height']}x{layout['width']} with {channels}"
 
 
-def _configured_filters(settings: Settings, leaf: LeafSpec) -> dict[str, Sequence[ConvFilter]]:
+def _configured_filters(settings: Settings, leaf: "LeafSpec") -> dict[str, Sequence[ConvFilter]]:
     """Returns, by config key, each `conv_filters` from which some network would build the leaf's convolutions."""
     return {
         key: encoder.conv_filters
@@ -74,7 +76,7 @@ def _configured_filters(settings: Settings, leaf: LeafSpec) -> dict[str, Sequenc
     }
 
 
-def _grid_axes(leaf: LeafSpec, settings: Settings) -> tuple[int, int] | None:
+def _grid_axes(leaf: "LeafSpec", settings: Settings) -> tuple[int, int] | None:
     """Returns the leaf's axes of height and width according to `image_channels`, or None if it is no grid.
 
     With `auto`, the channels are taken from the other end if `conv_filters` fit only that way.

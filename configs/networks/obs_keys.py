@@ -2,29 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from headrace.core.specs import LeafSpec, Specs
+if TYPE_CHECKING:
+    from headrace.core.specs import LeafSpec, Specs
+
 
 # Keys of a Dict observation, with dots between nested ones. None stands for the whole observation.
 ObsKeys = Sequence[str] | None
 
 
-def keys_leading_to(leaf: LeafSpec) -> list[str]:
+def keys_leading_to(leaf: "LeafSpec") -> list[str]:
     """Returns the keys that choose a leaf: `arm` and `arm.joints` for obs["arm"]["joints"]."""
     return [".".join(map(str, leaf.path[: depth + 1])) for depth in range(len(leaf.path))]
 
 
-def is_seen(leaf: LeafSpec, keys: ObsKeys) -> bool:
+def is_seen(leaf: "LeafSpec", keys: ObsKeys) -> bool:
     """Returns whether a network with these keys sees the leaf."""
     return keys is None or any(key in keys for key in keys_leading_to(leaf))
 
 
-def seen_leaves(specs: Specs, keys: ObsKeys) -> list[int]:
+def seen_leaves(specs: "Specs", keys: ObsKeys) -> list[int]:
     """Returns the indices of the leaves that a network with these keys sees."""
     return [index for index, leaf in enumerate(specs.leaves) if is_seen(leaf, keys)]
 
 
-def seen_specs(specs: Specs, keys: ObsKeys) -> Specs:
+def seen_specs(specs: "Specs", keys: ObsKeys) -> "Specs":
     """Returns the specs as they would be if the observation held only what these keys choose."""
     seen = seen_leaves(specs, keys)
     mask = seen.index(specs.mask) if specs.mask in seen else None

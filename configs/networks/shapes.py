@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from headrace.configs.schema.sections import CriticSettings, EncoderSettings, NetworkSettings
-from headrace.core.specs import LeafSpec, Specs
+
+if TYPE_CHECKING:
+    from headrace.core.specs import LeafSpec, Specs
 
 ENCODER_KEYS = tuple(EncoderSettings.model_fields)
 _UNSET: tuple[object, ...] = (None, {}, "auto")
@@ -56,7 +58,7 @@ def with_model(network: Network, settings: HasModelEncoder) -> Network:
     return network.model_copy(update=inherited)
 
 
-def dense_stacks(network: NetworkSettings, specs: Specs, takes_action: bool) -> list[DenseStack]:
+def dense_stacks(network: NetworkSettings, specs: "Specs", takes_action: bool) -> list[DenseStack]:
     """Returns the stacks of dense layers between a network's encoder and its head."""
     is_fully_encoded = network.custom_model or all(leaf.image_axes for leaf in specs.leaves)
     stacks = []
@@ -67,7 +69,7 @@ def dense_stacks(network: NetworkSettings, specs: Specs, takes_action: bool) -> 
     return [*stacks, DenseStack("post_fcnet", network.post_fcnet_hiddens, network.post_fcnet_activation)]
 
 
-def convolutions(filters: Sequence[ConvFilter] | None, leaf: LeafSpec) -> list[Convolution]:
+def convolutions(filters: Sequence[ConvFilter] | None, leaf: "LeafSpec") -> list[Convolution]:
     """Returns the layers for an image, from `conv_filters` or else by its size. Raises `FiltersDoNotFit`."""
     assert leaf.image_axes
     height, width = (leaf.shape[axis] for axis in leaf.image_axes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from operator import attrgetter
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from headrace.configs.networks.counting import SizeCounter
 from headrace.configs.networks.shapes import ENCODER_KEYS
@@ -13,7 +13,9 @@ from headrace.configs.schema.rules import Conflict, Inactive, OutOfReach
 from headrace.configs.schema.sections import EncoderSettings
 from headrace.configs.schema.shared_keys import SharedKeys
 from headrace.core.imports import is_import_path
-from headrace.core.specs import LeafSpec, Specs
+
+if TYPE_CHECKING:
+    from headrace.core.specs import LeafSpec, Specs
 
 
 class Settings(SharedKeys):
@@ -36,7 +38,7 @@ class Settings(SharedKeys):
         """Yields each contradiction among the algorithm's own keys."""
         yield from ()
 
-    def conflicting_keys_for(self, specs: Specs) -> Iterator[Conflict]:
+    def conflicting_keys_for(self, specs: "Specs") -> Iterator[Conflict]:
         """Yields each of the algorithm's own keys that contradicts these spaces."""
         yield from ()
 
@@ -48,22 +50,22 @@ class Settings(SharedKeys):
         """Yields the same for the networks' keys. It is skipped for a user's algorithm, which may build others."""
         yield from ()
 
-    def inactive_network_keys_for(self, specs: Specs) -> Iterator[Inactive]:
+    def inactive_network_keys_for(self, specs: "Specs") -> Iterator[Inactive]:
         """Yields the networks' keys that have no effect with these spaces. It too is skipped for a user's algorithm."""
         yield from ()
 
-    def out_of_reach_for(self, specs: Specs) -> Iterator[OutOfReach]:
+    def out_of_reach_for(self, specs: "Specs") -> Iterator[OutOfReach]:
         """Yields the algorithm's own keys whose values cannot be reached with these spaces."""
         yield from ()
 
     def declare_networks(self, counter: SizeCounter) -> None:
         """Adds the algorithm's layers to the counter, so that the driver can estimate their memory without JAX."""
 
-    def policy_leaves(self, specs: Specs) -> list[int]:
+    def policy_leaves(self, specs: "Specs") -> list[int]:
         """Returns the indices of the observation's leaves that the policy needs in order to act."""
         return list(range(len(specs.leaves)))
 
-    def encoders_by_key(self, leaf: LeafSpec | None = None) -> dict[str, list[EncoderSettings]]:
+    def encoders_by_key(self, leaf: "LeafSpec | None" = None) -> dict[str, list[EncoderSettings]]:
         """Returns, for each encoder key such as `model.conv_filters`, the encoders that take their value from it.
 
         With a `leaf`, it leaves out the encoders that do not see that part of the observation.

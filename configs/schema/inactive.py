@@ -4,7 +4,7 @@ The rules here hold for every algorithm. An algorithm's own rules are methods of
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
@@ -17,7 +17,9 @@ from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.rules import Inactive, under
 from headrace.configs.schema.sections import CriticSettings, NetworkSettings, NoiseExploration
-from headrace.core.specs import Specs
+
+if TYPE_CHECKING:
+    from headrace.core.specs import Specs
 
 _REMOTE_RUNNER_KEYS = """
     num_cpus_per_env_runner custom_resources_per_env_runner restart_failed_env_runners ignore_env_runner_failures
@@ -58,7 +60,7 @@ def for_settings(settings: Settings) -> Iterator[Inactive]:
         yield from _dense_layer_keys(settings)
 
 
-def for_env(settings: Settings, specs: Specs, is_atari: bool) -> Iterator[Inactive]:
+def for_env(settings: Settings, specs: "Specs", is_atari: bool) -> Iterator[Inactive]:
     """Yields the keys that have nothing to act on in this env. `is_atari` says that our preprocessing applies."""
     if not is_atari:
         yield Inactive("model.dim", "without the Atari preprocessing")
@@ -158,7 +160,7 @@ def _dense_layer_keys(settings: Settings) -> Iterator[Inactive]:
                 yield Inactive(f"{name}.{stack}_activation", f"without {stack}_hiddens")
 
 
-def _network_keys_for(settings: Settings, specs: Specs) -> Iterator[Inactive]:
+def _network_keys_for(settings: Settings, specs: "Specs") -> Iterator[Inactive]:
     """Yields the keys of layers that are not built for these spaces."""
     sections = _network_sections(settings)
     images = [leaf for leaf in specs.leaves if leaf.image_axes]

@@ -1,13 +1,16 @@
 """Defines the keys and rules that the SAC and DDPG families share."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from headrace.configs.networks.obs_keys import is_seen, keys_leading_to, seen_leaves
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.rules import Conflict, Inactive, under
 from headrace.configs.schema.sections import AtariSettings, EncoderSettings
 from headrace.configs.schema.values import Count, DictKeys, Positive, PositiveCount, Rate
-from headrace.core.specs import LeafSpec, Specs
+
+if TYPE_CHECKING:
+    from headrace.core.specs import LeafSpec, Specs
 
 
 class ActorCriticModelSettings(AtariSettings, EncoderSettings):
@@ -56,7 +59,7 @@ class ActorCriticSettings(Settings):
                 "must be the same. Remove share_encoder to give the critics other parts of the observation.",
             )
 
-    def conflicting_keys_for(self, specs: Specs) -> Iterator[Conflict]:
+    def conflicting_keys_for(self, specs: "Specs") -> Iterator[Conflict]:
         is_dict = any(leaf.path and isinstance(leaf.path[0], str) for leaf in specs.leaves)
         known = dict.fromkeys(key for leaf in specs.leaves for key in keys_leading_to(leaf))
         for name in ("actor_obs_keys", "critic_obs_keys"):
@@ -72,20 +75,20 @@ class ActorCriticSettings(Settings):
         if not self.use_huber:
             yield Inactive("huber_threshold", "without use_huber")
 
-    def inactive_network_keys_for(self, specs: Specs) -> Iterator[Inactive]:
+    def inactive_network_keys_for(self, specs: "Specs") -> Iterator[Inactive]:
         has_image = any(leaf.image_axes and self._is_seen(leaf) for leaf in specs.leaves)
         if not has_image:
             yield Inactive(under("model", "conv_filters conv_activation"), "since no network sees an image")
         if not has_image and not self.custom_models:
             yield Inactive("model.share_encoder", "without an image or a custom_model, as there is nothing to share")
 
-    def policy_leaves(self, specs: Specs) -> list[int]:
+    def policy_leaves(self, specs: "Specs") -> list[int]:
         """Returns the leaves that the actor sees, and the action mask, which applies whether it sees that or not."""
         mask = [] if specs.mask is None else [specs.mask]
         return sorted({*seen_leaves(specs, self.actor_obs_keys), *mask})
 
-    def encoders_by_key(self, leaf: LeafSpec | None = None) -> dict[str, list[EncoderSettings]]:
+    def encoders_by_key(self, leaf: "LeafSpec | None" = None) -> dict[str, list[EncoderSettings]]:
         return super().encoders_by_key() if leaf is None or self._is_seen(leaf) else {}
 
-    def _is_seen(self, leaf: LeafSpec) -> bool:
+    def _is_seen(self, leaf: "LeafSpec") -> bool:
         return is_seen(leaf, self.actor_obs_keys) or is_seen(leaf, self.critic_obs_keys)

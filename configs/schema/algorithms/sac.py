@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
@@ -21,7 +21,9 @@ from headrace.configs.schema.sections import (
     SamplingExploration,
 )
 from headrace.configs.schema.values import Count, NonNegative, PositiveCount, Rate, Real, Tau, described
-from headrace.core.specs import LeafSpec, Specs
+
+if TYPE_CHECKING:
+    from headrace.core.specs import LeafSpec, Specs
 
 # For each pair of quantiles, TQC's loss holds a rank, an error, a loss and its gradient.
 _VALUES_PER_QUANTILE_PAIR = 4
@@ -63,7 +65,7 @@ class SACSettings(ActorCriticSettings):
             keys = under("policy_model_config", " ".join(ENCODER_KEYS))
             yield Inactive(keys, "on the encoder with share_encoder, where the actor uses the critics'")
 
-    def inactive_network_keys_for(self, specs: Specs) -> Iterator[Inactive]:
+    def inactive_network_keys_for(self, specs: "Specs") -> Iterator[Inactive]:
         yield from super().inactive_network_keys_for(specs)
         if specs.action.discrete:
             yield Inactive(under("q_model_config", "fusionnet_hiddens fusionnet_activation"), "with discrete actions")
@@ -77,7 +79,7 @@ class SACSettings(ActorCriticSettings):
                 reason = "since that network sees only images. post_fcnet_hiddens adds layers after the convolutions"
                 yield Inactive(under(section, "fcnet_hiddens fcnet_activation"), reason)
 
-    def out_of_reach_for(self, specs: Specs) -> Iterator[OutOfReach]:
+    def out_of_reach_for(self, specs: "Specs") -> Iterator[OutOfReach]:
         if not (specs.action.discrete and isinstance(self.target_entropy, float)) or self.alpha_lr == 0:
             return
         actions = specs.action.size
@@ -89,7 +91,7 @@ class SACSettings(ActorCriticSettings):
                 f"log({actions}) = {highest:.4g}, so the temperature grows without bound. Lower it, or use auto.",
             )
 
-    def encoders_by_key(self, leaf: LeafSpec | None = None) -> dict[str, list[EncoderSettings]]:
+    def encoders_by_key(self, leaf: "LeafSpec | None" = None) -> dict[str, list[EncoderSettings]]:
         """Returns the encoders that read each key. A network takes from `model` the keys that it leaves unset."""
         networks: dict[str, NetworkSettings] = {}
         if leaf is None or is_seen(leaf, self.critic_obs_keys):
