@@ -22,7 +22,7 @@ from headrace.actors.scan.policy import TracedPolicy
 from headrace.buffer.layout import Layout
 from headrace.configs.schema.common import Settings
 from headrace.core.imports import sparing_the_gpu
-from headrace.core.messages import Fragment, RolloutRequest
+from headrace.core.messages import Fragment, RolloutRequest, joined
 from headrace.core.specs import StepType
 from headrace.errors import RunError
 from headrace.learner.compile_cache import keep_compiled_code
@@ -106,8 +106,8 @@ class ScanRunner(BaseRunner):
 
     def fragment(self) -> Fragment:
         """Returns all that has been recorded since the last fragment, checked and with its rewards clipped."""
-        records = _joined(self._records, self._record_specs.record)
-        recording = Recording(records, _joined(self._env_indices, np.dtype(np.int32)), self._steps, self._episodes)
+        records = joined(self._records, self._record_specs.record)
+        recording = Recording(records, joined(self._env_indices, np.dtype(np.int32)), self._steps, self._episodes)
         episode_metrics = self._episode_metrics
         self._records = []
         self._env_indices = []
@@ -197,13 +197,6 @@ class ScanRunner(BaseRunner):
             if metrics := self._metrics.end_episode(env, *episode, infos.of(row)):
                 self._episode_metrics.append(metrics)
             self._episodes.append(episode)
-
-
-def _joined(parts: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    """Concatenates arrays as bytes, since NumPy would copy structured ones field by field."""
-    if len(parts) == 1:
-        return parts[0]
-    return np.concatenate([np.zeros(0, np.uint8), *(part.view(np.uint8) for part in parts)]).view(dtype)
 
 
 def _simulator_device(settings: Settings) -> jax.Device:

@@ -20,6 +20,16 @@ from headrace.core.running_stats import RunningMeanStd
 LARGE_WEIGHTS_BYTES = 512 << 10
 
 
+def joined(parts: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Concatenates flat arrays of this dtype, of which there may be none. A single one is not copied.
+
+    They are joined as bytes, since NumPy would copy records field by field.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate([np.zeros(0, np.uint8), *(part.view(np.uint8) for part in parts)]).view(dtype)
+
+
 class Fragment(NamedTuple):
     """The experience that one env runner collected for one rollout request, in the order in which it happened."""
 
@@ -41,13 +51,11 @@ class Fragment(NamedTuple):
 
     def after(self, ahead: "Fragment") -> "Fragment":
         """Returns this fragment with the steps that the runner made ahead of its request in front."""
-        # As bytes, records are copied in one piece, and not field by field.
-        records = np.concatenate([ahead.records.view(np.uint8), self.records.view(np.uint8)])
         priorities = None
         if ahead.priorities is not None and self.priorities is not None:
             priorities = np.concatenate([ahead.priorities, self.priorities])
         return self._replace(
-            records=records.view(self.records.dtype),
+            records=joined([ahead.records, self.records], self.records.dtype),
             envs=np.concatenate([ahead.envs, self.envs]),
             steps=ahead.steps + self.steps,
             episodes=ahead.episodes + self.episodes,
