@@ -75,6 +75,12 @@ class EnvFactory:
         kinds = [_wrapper(path) for path, _ in self.wrappers]
         return any(inspect.isclass(kind) and issubclass(kind, gym.wrappers.AtariPreprocessing) for kind in kinds)
 
+    @property
+    def uses_vector_entry_point(self) -> bool:
+        """Whether the envs come from `make_native_vector`. An id with no other entry point does in evaluation too."""
+        has_no_other = isinstance(self.source, EnvSpec) and self.source.entry_point is None
+        return has_no_other or self.settings.gym_env_vectorize_mode == "VECTOR_ENTRY_POINT"
+
     @exits_as_errors()
     def make(self, worker_index: int, vector_index: int) -> Any:
         """Builds one env, and adds the Atari preprocessing, the `horizon` and the user's wrappers, in that order."""

@@ -28,7 +28,7 @@ def inspect_env(env_factory: EnvFactory, env: Any) -> list[tuple[str, str]]:
         problem = f"is {settings.horizon}, but a TimeLimit of {shortest} steps ends episodes first."
         notices.append(("horizon", f"{problem} Remove that from env_config, env_wrappers or the env's own code."))
     is_from_library = isinstance(env_factory.source, LibrarySource)
-    if settings.horizon and (is_from_library or settings.gym_env_vectorize_mode == "VECTOR_ENTRY_POINT"):
+    if settings.horizon and (is_from_library or env_factory.uses_vector_entry_point):
         limits = [key for key in ("max_episode_steps", "max_num_frames_per_episode") if key in settings.env_config]
         notices += [("horizon", f"takes the place of env_config's {key}.") for key in limits]
     if settings.preprocessor_pref == "deepmind" and env_factory.has_own_atari_preprocessing:

@@ -155,4 +155,7 @@ def building_another(env_factory: EnvFactory) -> Iterator[None]:
 
 
 def _arguments_of(env_factory: EnvFactory) -> tuple[Any, ...]:
-    return env_factory.settings.env_config, env_factory.settings.env_wrappers
+    """Returns the settings that the env is built from. Only a vector entry point is told a size and a time limit."""
+    settings = env_factory.settings
+    size_and_limit = (settings.num_envs_per_env_runner, settings.horizon) if env_factory.uses_vector_entry_point else ()
+    return settings.env_config, settings.env_wrappers, *size_and_limit

@@ -166,8 +166,8 @@ def _build_group(env_factory: EnvFactory, worker_index: int, just_one: bool, see
         if mode == "ASYNC":
             raise EnvLookupError(_ALREADY_A_VECTOR, "gym_env_vectorize_mode")
         return VectorGroup(env_factory.make_native_vector(1 if just_one else num_envs), settings)
-    if mode == "VECTOR_ENTRY_POINT":
-        return VectorGroup(env_factory.make_native_vector(num_envs), settings, warns)
+    if env_factory.uses_vector_entry_point:
+        return _entry_point_group(env_factory, just_one, warns)
     makers = [partial(env_factory.make, worker_index, index) for index in range(1 if just_one else num_envs)]
     if mode == "ASYNC" and not just_one:
         return VectorGroup(_start_subprocesses(makers, seed, settings.action_bound), settings)
@@ -180,6 +180,21 @@ def _build_group(env_factory: EnvFactory, worker_index: int, just_one: bool, see
             others = [make() for make in makers[1:]]
             return SerialGroup([first, *others], settings)
         simulator = register_simulator(first, env_factory)
+    return _group_of(simulator, settings, just_one, warns)
+
+
+def _entry_point_group(env_factory: EnvFactory, just_one: bool, warns: bool) -> VectorGroup:
+    """Returns the group of an id's own vector env. Unless that is one of Gymnasium's, it may be a simulator."""
+    settings = env_factory.settings
+    if settings.gym_env_vectorize_mode == "ASYNC":
+        raise EnvLookupError(_ALREADY_A_VECTOR, "gym_env_vectorize_mode")
+    simulator = take_idle_simulator(env_factory)
+    if simulator is None:
+        with building_another(env_factory):
+            env = env_factory.make_native_vector(settings.num_envs_per_env_runner)
+        if type(getattr(env, "unwrapped", env)).__module__.startswith("gymnasium."):
+            return VectorGroup(env, settings, warns)
+        simulator = register_simulator(env, env_factory)
     return _group_of(simulator, settings, just_one, warns)
 
 
