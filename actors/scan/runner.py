@@ -181,18 +181,32 @@ class ScanRunner(BaseRunner):
         self._end_episodes(columns, np.flatnonzero(columns.kind > StepType.STEP))
 
     def _end_episodes(self, columns: Columns, ends: np.ndarray) -> None:
-        """Reports the episodes whose last records are at `ends`."""
-        episodes = list(zip(columns.episode_return[ends].tolist(), columns.episode_length[ends].tolist(), strict=True))
-        if not episodes:
-            return
-        infos = BatchInfo({key: column[ends] for key, column in columns.info.items()}, len(ends))
-        if not (self._has_callback or columns.info_metrics):
-            self._episode_metrics += self._metrics.end_episodes(np.arange(len(ends)), episodes, infos)
+        """Reports the episodes whose last records are at `ends`.
+
+        The loop has reduced each episode's infos already, and any reduction of a single value gives that value. So
+        to the metrics, an episode is one step of an env, and they take as many at once as there are envs.
+        """
+        batch = self._num_envs if columns.info_metrics else max(1, len(ends))
+        for start in range(0, len(ends), batch):
+            some = ends[start : start + batch]
+            returns, lengths = columns.episode_return[some].tolist(), columns.episode_length[some].tolist()
+            episodes = list(zip(returns, lengths, strict=True))
+            infos = BatchInfo({key: column[some] for key, column in columns.info.items()}, len(some))
+            if self._has_callback:
+                self._end_one_by_one(columns, some, episodes, infos)
+                continue
+            if columns.info_metrics:
+                reduced = {key: np.resize(column[some], batch) for key, column in columns.info_metrics.items()}
+                self._metrics.read_steps(BatchInfo(reduced, batch), skipped=np.arange(len(some), batch))
+            self._episode_metrics += self._metrics.end_episodes(np.arange(len(some)), episodes, infos)
             self._episodes += episodes
-            return
+
+    def _end_one_by_one(
+        self, columns: Columns, ends: np.ndarray, episodes: list[tuple[float, int]], infos: BatchInfo
+    ) -> None:
+        """Reports episodes through the user's callback, which is told the env of each."""
         for row, (end, episode) in enumerate(zip(ends, episodes, strict=True)):
             env = int(columns.env[end])
-            # The loop has reduced the episode's infos already, and any reduction of a single value gives that value.
             self._metrics.read_step(env, {key: column[end] for key, column in columns.info_metrics.items()})
             if metrics := self._metrics.end_episode(env, *episode, infos.of(row)):
                 self._episode_metrics.append(metrics)
