@@ -13,6 +13,7 @@ from headrace.actors.envs.types import Space
 from headrace.learner.types import PRNGKey, PyTree
 
 KEY_SHAPE = jax.ShapeDtypeStruct((2,), np.uint32)
+_MAX_STEPS_TO_SETTLE = 16
 
 
 class Transition(NamedTuple):
@@ -82,21 +83,38 @@ class JaxEnv(ABC):
         """Steps the library's state. `at_limit` says that the time limit ends the episode with this step."""
 
     def _in_stable_form(self, inner: PyTree) -> PyTree:
-        """Returns the state in the dtypes and shapes that a step gives it, since a compiled loop cannot change them."""
+        """Returns the state in the dtypes and shapes that steps give it, since a compiled loop cannot change them."""
 
         def cast(value: Any, like: jax.ShapeDtypeStruct) -> Any:
             is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
             return value if is_key else jnp.broadcast_to(jnp.asarray(value, like.dtype), like.shape)
 
-        return jax.tree.map(cast, inner, self._stepped_state_shapes)
+        return jax.tree.map(cast, inner, self._stable_state_shapes)
 
     @cached_property
-    def _stepped_state_shapes(self) -> PyTree:
-        def first_step(key: PRNGKey, action: jax.Array) -> PyTree:
-            inner, _ = self._reset(key)
-            return self._step(key, jax.tree.map(jnp.asarray, inner), action, jnp.asarray(False)).state
+    def _stable_state_shapes(self) -> PyTree:
+        """The dtypes and shapes of a state that further steps do not change.
 
-        return jax.eval_shape(first_step, KEY_SHAPE, self.action_shape)
+        That may take several steps. If a position and a speed both start as the int 0, the first step makes a float
+        of the speed, and only the second of the position.
+        """
+
+        def stepped(key: PRNGKey, inner: PyTree, action: jax.Array) -> PyTree:
+            return self._step(key, inner, action, jnp.asarray(False)).state
+
+        shapes = jax.eval_shape(lambda key: self._reset(key)[0], KEY_SHAPE)
+        for _ in range(_MAX_STEPS_TO_SETTLE):
+            later = jax.tree.map(_form_after, shapes, jax.eval_shape(stepped, KEY_SHAPE, shapes, self.action_shape))
+            if jax.tree.leaves(later) == jax.tree.leaves(shapes):
+                return later
+            shapes = later
+        raise ValueError("each step changes the shapes or dtypes of the env's state, which must stay fixed.")
+
+
+def _form_after(before: jax.ShapeDtypeStruct, after: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """Returns the shape and dtype that a step gives an array of the state, except that a float stays one."""
+    loses_fractions = jnp.issubdtype(before.dtype, jnp.floating) and not jnp.issubdtype(after.dtype, jnp.inexact)
+    return jax.ShapeDtypeStruct(after.shape, before.dtype if loses_fractions else after.dtype)
 
 
 def _scalar(value: Any, what: str, dtype: type) -> jax.Array:

@@ -34,8 +34,17 @@ def replaced(params: Any, changes: Mapping[str, Any]) -> Any:
 def _like_default(name: str, value: Any, default: Any) -> Any:
     """Returns a value from a config file as the kind of value that it replaces."""
     is_array = isinstance(default, jax.Array | np.ndarray)
-    if (is_array or isinstance(default, int | float)) and np.asarray(value).dtype.kind not in "biuf":
+    if not (is_array or isinstance(default, int | float)):
+        return value
+    numbers = np.asarray(value)
+    if numbers.dtype.kind not in "biuf":
         raise EnvLookupError(f"{name} must be numeric, as its default {default} is, and not {value!r}.", "env_config")
     if is_array:
-        return jax.numpy.asarray(value, default.dtype)
-    return float(value) if isinstance(default, float) and isinstance(value, int) else value
+        converted = jax.numpy.asarray(value, default.dtype)
+        # A default of whole numbers must not round the value.
+        is_rounded = default.dtype.kind in "biu" and not np.array_equal(converted, numbers)
+        return jax.numpy.asarray(value) if is_rounded else converted
+    if isinstance(default, float) and isinstance(value, int):
+        return float(value)
+    is_whole = isinstance(value, float) and value.is_integer()  # as 1e3 is
+    return int(value) if type(default) is int and is_whole else value
