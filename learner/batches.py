@@ -1,6 +1,7 @@
 """Turns blocks, as the replay sends them, into the batches that algorithms see."""
 
 import math
+import mmap
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,8 @@ from headrace.learner.types import Observation
 
 # Normalised values are clipped to this, so that one that was nearly constant so far cannot swamp the others.
 MAX_STANDARD_DEVIATIONS = 10.0
+# A smaller array takes less time to fill and to copy than to map.
+MIN_MAPPED_BYTES = 1 << 22
 
 # The observation filter, [2, elements]: the mean of each filtered element, and the factor that scales it.
 Normaliser: TypeAlias = np.ndarray | jax.Array
@@ -34,11 +37,23 @@ def padded(block: Block, rows: int) -> Block:
     def pad(array: np.ndarray) -> np.ndarray:
         if len(array) == rows:
             return array
-        longer = np.zeros((rows, *array.shape[1:]), array.dtype)
+        longer = _zeros((rows, *array.shape[1:]), array.dtype)
         longer[: len(array)] = array
         return longer
 
     return jax.tree.map(pad, block)
+
+
+def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns zeros, in new pages of memory if there are many.
+
+    The system provides a page only when it is first used, so padding then costs nothing. And XLA on a CPU reads the
+    array in place, whereas it copies one that is not aligned to 64 bytes.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < MIN_MAPPED_BYTES:
+        return np.zeros(shape, dtype)
+    return np.ndarray(shape, dtype, buffer=mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
 def blank_block(specs: Specs, frames_per_row: int) -> Block:

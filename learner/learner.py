@@ -134,7 +134,7 @@ class Learner:
         block = jax.tree.map(lambda array: array.reshape(*self._block_shape, *array.shape[1:]), block)
         if self.placement.pinned:
             block = jax.device_put(block, self.placement.pinned)
-        # On a CPU this makes no copy, which is safe because no one else writes to the block.
+        # On a CPU this may make no copy, which is safe because no one else writes to the block.
         block = jax.block_until_ready(jax.device_put(block, self.placement.blocks))
         info = BlockInfo(
             ids=request.block.id.copy(),  # a view would keep the whole block in the object store
