@@ -10,6 +10,7 @@ from typing import Any, Self
 import ray
 
 from headrace.actors.envs.factory import EnvFactory
+from headrace.buffer.actor import SHARD_THREADS
 from headrace.checkpoint.store import LEARNER, Checkpoint
 from headrace.cluster import local, placement, runner_gpus
 from headrace.cluster.placement import ActorLocation, FreeResources, ResourceRequest
@@ -260,10 +261,11 @@ class RayPipeline:
             node = self._from_learner(self._learner_placed).node
         self._reservations.enter_context(reserve_object_store(self._plan, node))
         threads = threads_needed(replay.limiter_config.runners)
-        options = placement.actor_options({}, placement.only_on(node)) | {"max_concurrency": threads}
-        self.shards.append(self._create(CoordinatorActor, options, replay))
+        options = placement.actor_options({}, placement.only_on(node))
+        self.shards.append(self._create(CoordinatorActor, options | {"max_concurrency": threads}, replay))
+        shard_options = options | {"max_concurrency": SHARD_THREADS}
         for index in range(1, replay.shards):
-            self.shards.append(self._create(ReplayShardActor, options, replay, index))
+            self.shards.append(self._create(ReplayShardActor, shard_options, replay, index))
 
     def _fill_replay_and_wait(self, learner_started: Call, runners_wanted: int, free: FreeResources | None) -> None:
         """Prefills the replay while the learner and the env runners start, and returns when they all have."""
