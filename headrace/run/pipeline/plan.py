@@ -39,7 +39,7 @@ MAX_ROUND_S = 0.4
 # A slow env's fragments end after this long, which keeps its weights fresh and the run quick to stop.
 MAX_FRAGMENT_S = 0.5
 # With hundreds of runners both times grow, so that the coordinator gets no more fragments a second than this.
-MAX_FRAGMENTS_PER_S = 400
+MAX_FRAGMENTS_PER_S = 250
 # In one process there are no messages to pay for, so rounds need only be long enough to fuse the updates.
 MAX_LAG_IN_PROCESS = 64
 # The multiplications for one batch in the widest layer, up to which one thread is the fastest.
