@@ -31,8 +31,8 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "cartpole": Task("CartPole-v1", "cartpole-dqn", 475, 4000, 200_000),
-    "pendulum": Task("Pendulum-v1", "pendulum-sac", -200, 400, 20_000),
+    "cartpole": Task("CartPole-v1", "cartpole-dqn", 475, 4000, 120_000),
+    "pendulum": Task("Pendulum-v1", "pendulum-sac", -200, 400, 10_000),
 }
 
 

@@ -30,7 +30,9 @@ from running import (
 
 HERE = Path(__file__).absolute().parent
 # Env steps that are not timed: warm-up, and the short rounds with which a run begins.
-SKIP_STEPS = {"light": 80_000, "batched": 1_000_000, "small": 10_000, "heavy": 2500, "pixels": 4000}
+SKIP_STEPS = {"light": 80_000, "batched": 1_000_000, "small": 10_000, "heavy": 2500, "pixels": 7000}
+# A turn of pixels is this many times as long as the others, since it makes only two or three blocks in a second.
+PIXELS_TIME_FACTOR = 3
 # In these rows Headrace steps gymnax's CartPole. They share the baseline's and the peers' turns with their workload.
 GYMNAX_ROWS = {"light-gymnax": "light", "batched-gymnax": "batched"}
 GYMNAX = ("--env", "gymnax/CartPole-v1")
@@ -110,17 +112,18 @@ def is_far_behind(name: str, row: Row) -> bool:
 
 def compare(workload: str, rows: list[str], ours: dict[str, Installation], given: argparse.Namespace) -> dict[str, Row]:
     """Returns these rows of one workload. The baseline always steps the Gymnasium env."""
-    shared = workload, given.seconds, SKIP_STEPS[workload]
+    seconds = given.seconds * (PIXELS_TIME_FACTOR if workload == "pixels" else 1)
+    shared = workload, seconds, SKIP_STEPS[workload]
     contenders: dict[str, Contender] = {
         row: partial(headrace_turn, ours["Headrace"], *shared, GYMNAX if row in GYMNAX_ROWS else ()) for row in rows
     }
     if "baseline" in ours:
         contenders["baseline"] = partial(headrace_turn, ours["baseline"], *shared, ())
     if workload == "heavy":
-        contenders["bare update"] = partial(bare_turn, workload, given.seconds)
+        contenders["bare update"] = partial(bare_turn, workload, seconds)
     for peer in SETTINGS[workload]:
         if given.peer_python and peer in given.peers:
-            contenders[peer] = Peer(given.peer_python, peer, workload, given.seconds)
+            contenders[peer] = Peer(given.peer_python, peer, workload, seconds)
     turns = take_turns(contenders, given.turns)
     others = {name: each for name, each in turns.items() if name not in rows}
     return {row: {"Headrace": turns[row], **others} for row in rows}
