@@ -167,6 +167,12 @@ def test_sac_samples_its_gaussian_and_a_seed_repeats_the_samples():
         policy.q_values(OBS[0], [0, 400])
 
 
+def test_a_policy_alone_has_q_values_if_its_runners_needed_the_critics():
+    policy, state = saved("APEX_DDPG", CONTINUOUS, whole=False)
+    expected = by_hand.critics(state.critics, np.append(OBS[0], [-1, 0.25])).min()
+    assert policy.q_values(OBS[0], [-1, 425]) == pytest.approx(expected, abs=1e-5)
+
+
 def test_noisy_layers_are_sampled_only_when_exploring():
     policy, _ = saved("DQN", DISCRETE, noisy=True)
     policy.reset(seed=0)

@@ -34,6 +34,8 @@ class Options(Section):
     """The directory or URI in which run directories are made when there is no `--output`. Unset: `runs`."""
     restore: Location | None = None
     """A checkpoint, or a run directory, from which training continues."""
+    init_from: Location | None = None
+    """A checkpoint, or a run directory, whose networks and observation statistics a new run starts from."""
     time_budget_s: Positive | None = None
     """Stops each trial after this many seconds, as the stop condition `time_total_s` does."""
     wandb: WandbSettings = WandbSettings()
@@ -51,7 +53,11 @@ def resolve_options(
         set_aside=partial(_set_aside, diagnostics),
     )
     _rewrite_score_attribute(entries, settings)
-    return validate(Options, entries.nested(), entries.origins, diagnostics), entries.origins
+    options = validate(Options, entries.nested(), entries.origins, diagnostics)
+    if options and options.restore and options.init_from:
+        problem = "starts a new run, and restore continues an earlier one. Set only one of them."
+        diagnostics.problem(origin_of(path_of("init_from"), entries.origins), problem)
+    return options, entries.origins
 
 
 def inactive_options(options: Options, settings: Settings) -> Iterator[inactive.Inactive]:

@@ -10,7 +10,8 @@ from headrace.configs.rllib.legacy import KEYS_OF_OUR_DUMP
 from headrace.core import imports
 
 # These options hold for as long as a run does. The others say how it was started, or when it is to stop.
-LASTING_OPTIONS = {"checkpoint_config", "max_failures", "wandb"}
+# `init_from` is needed again by a run that was interrupted before its first checkpoint.
+LASTING_OPTIONS = {"checkpoint_config", "init_from", "max_failures", "wandb"}
 
 
 class ResumedRun(NamedTuple):

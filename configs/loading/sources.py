@@ -28,6 +28,7 @@ EXPERIMENT_KEYS = (
     "max_failures",
     "storage_path",
     "restore",
+    "init_from",
     "time_budget_s",
     "failure_config",
     "wandb",

@@ -92,7 +92,8 @@ class Algorithm(stepwise.Algorithm):
 
 def public_classes() -> dict[str, type[Algorithm]]:
     """Returns `Algorithm` and the class of each built-in algorithm, by name."""
-    return {each.__name__: each for each in (Algorithm, *map(class_for, ALGORITHMS.values()))}
+    classes = [Algorithm, *(class_for(settings_class) for settings_class in ALGORITHMS.values())]
+    return {each.__name__: each for each in classes}
 
 
 @cache
@@ -110,7 +111,7 @@ def _config_of(checkpoint: Checkpoint, changes: dict[str, Any]) -> ConfigBuilder
     """Returns the checkpoint's config with the changes, or raises an `InputError` that says what else to pass."""
     manifest = checkpoint.manifest
     typed = exact_values.restore_arguments(checkpoint.settings, manifest.exact_values)
-    keys = manifest.config | {"run": manifest.run}
+    keys: dict[str, Any] = manifest.config | {"run": manifest.run}
     for dotted_key in manifest.exact_values:
         key, _, nested_key = dotted_key.partition(".")
         value = getattr(typed, key)
@@ -120,7 +121,7 @@ def _config_of(checkpoint: Checkpoint, changes: dict[str, Any]) -> ConfigBuilder
     builder = builder_for(ALGORITHMS.get(manifest.run) or ALGORITHMS["DQN"])()
     config = builder.with_keys_from_elsewhere(keys).with_keys_from_elsewhere(changes).to_dict()
     for key, value in config.items():
-        lost = exact_values.unstored_in(dict(value) if isinstance(value, dict) else value)
+        lost = exact_values.unstored_in(value)
         if key in ("env", "callbacks") and isinstance(value, str) and "<" in value:  # as in <lambda> or <locals>
             lost = [f"{value}, which has no importable name"]
         if lost:

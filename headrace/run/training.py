@@ -12,7 +12,7 @@ A run goes through these stages:
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -36,6 +36,7 @@ from headrace.run.reporting.trace import Trace
 from headrace.run.reporting.tracking import Tracking
 from headrace.run.saving import resume
 from headrace.run.saving.directory import RunDirectory
+from headrace.run.saving.initial_networks import InitialNetworks
 
 T = TypeVar("T")
 log = logging.getLogger("headrace")
@@ -70,6 +71,7 @@ class Training:
         self._restore = restore or prepared.experiment.options.restore
         self._run_resources = ExitStack()  # closed when the run ends
         self._pipeline_resources = ExitStack()  # closed also when a pipeline is replaced
+        self._initial_networks: InitialNetworks | None = None
         self._driver: Driver | None = None
         self._failures = 0
         self._has_ray = False
@@ -79,6 +81,10 @@ class Training:
         with ExitStack() as stack:
             self.directory = stack.enter_context(RunDirectory(self._output, self._resuming))
             self._find_start()
+            init_from = self._prepared.experiment.options.init_from
+            if init_from and not self.start:
+                self._initial_networks = InitialNetworks(self._prepared, init_from)
+                log.info(f"Starting from the networks of {self._initial_networks.path}.")
             self._observers = [stack.enter_context(observer) for observer in self._make_observers()]
             self._run_resources = stack.pop_all()
         self._earlier_restores = self.last_result.get(RESTORES, 0)
@@ -221,8 +227,10 @@ class Training:
         if not self._failures:
             log.info(_headline(prepared, self._output))
         self._interrupts.training = False
+        initial = None if self.start else self._initial_networks
         try:
-            self.pipeline = self._make_pipeline(prepared, demos)
+            with initial.as_checkpoint() if initial else nullcontext(self.start) as start:
+                self.pipeline = self._make_pipeline(prepared, start, demos)
         except Damaged:
             if not self.start or self.start.path.exists() or attempts == 1:
                 raise
@@ -232,13 +240,13 @@ class Training:
         self._interrupts.training = True
         return prepared
 
-    def _make_pipeline(self, prepared: Prepared, demos: Demonstrations) -> Pipeline:
+    def _make_pipeline(self, prepared: Prepared, start: Checkpoint | None, demos: Demonstrations) -> Pipeline:
         """Builds the roles in this process or on Ray. The imports are local, since one loads JAX and the other Ray."""
         settings = prepared.plan.settings
         if not settings.num_env_runners:
             from headrace.run.pipeline.in_process import InProcessPipeline
 
-            in_process = InProcessPipeline(prepared.plan, prepared.env_factory, self.start, demos, self._interrupts)
+            in_process = InProcessPipeline(prepared.plan, prepared.env_factory, start, demos, self._interrupts)
             return self._pipeline_resources.enter_context(in_process)
 
         if not self._has_ray:
@@ -248,7 +256,7 @@ class Training:
         on_ray = RayPipeline(
             prepared.plan,
             prepared.env_factory,
-            self.start,
+            start,
             demos,
             gpus=learner_gpus(settings),
             joined=bool(self._address),

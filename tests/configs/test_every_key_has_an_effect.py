@@ -194,6 +194,7 @@ SHOWN_ELSEWHERE = {
     "run/test_callbacks.py::test_callbacks_report_numbers_that_a_run_can_stop_on_and_cannot_change_ours": "callbacks",
     "run/test_callbacks.py::test_numbers_from_info_are_folded_over_each_episode_across_fragments": "info_metrics",
     "run/test_demonstrations.py::test_a_share_is_in_every_batch_with_its_fields_and_is_never_evicted": "demonstrations.source demonstrations.share",
+    "run/test_init_from.py::test_a_new_run_has_the_networks_and_the_filter_and_nothing_else": "init_from",
     "run/test_observers.py::test_weights_and_biases_gets_every_result_offline_and_a_resumed_run_keeps_its_id": "wandb.project wandb.entity wandb.group wandb.mode",
     "run/test_resume.py::test_restore_starts_a_new_run_from_a_copied_checkpoint": "restore storage_path",
     "run/test_resume.py::test_the_best_checkpoints_are_kept_and_the_newest_too": "checkpoint_config.checkpoint_score_attribute checkpoint_config.checkpoint_score_order",

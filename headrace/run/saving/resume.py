@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +54,7 @@ def starting_point(prepared: Prepared, run: Path, restore: Location | None) -> C
     if not source:
         return None
     start = verified(prepared, source)
-    for notice in _notices_of_kept_networks(prepared, start):
+    for notice in notices_of_kept_networks(prepared, start):
         log.warning(f"Notice: {notice}")
     return start
 
@@ -63,7 +63,7 @@ def verified(prepared: Prepared, source: Location) -> Checkpoint:
     """Opens the checkpoint at `source`, having checked that the config fits it and that its files are intact."""
 
     def check(checkpoint: Checkpoint) -> Checkpoint:
-        _check_suits(prepared, checkpoint)
+        check_suits(prepared, checkpoint)
         checkpoint.files.verify()
         return checkpoint
 
@@ -97,7 +97,9 @@ def _saved_options(run: Path) -> dict[str, Any] | None:
     return options if isinstance(options, dict) else None
 
 
-def _check_suits(prepared: Prepared, checkpoint: Checkpoint) -> None:
+def check_suits(
+    prepared: Prepared, checkpoint: Checkpoint, remedy: str = _REMEDY, may_differ: Collection[str] = ()
+) -> None:
     """Raises `InputError` if the config's algorithm, shape keys or spaces differ from the checkpoint's."""
     experiment = prepared.experiment
     settings = experiment.settings
@@ -106,26 +108,26 @@ def _check_suits(prepared: Prepared, checkpoint: Checkpoint) -> None:
         raise InputError(f"{path}: is only a policy, and a run cannot resume from it. Name a full checkpoint.")
     saved_run = checkpoint.manifest.run
     if saved_run != settings.run:
-        raise InputError(experiment.about("run", f"{path} is of {saved_run}. {_REMEDY}"))
+        raise InputError(experiment.about("run", f"{path} is of {saved_run}. {remedy}"))
 
     problems = [
-        experiment.about(key, f"is {new}, but {path} was trained with {saved}. {_REMEDY}")
+        experiment.about(key, f"is {new}, but {path} was trained with {saved}. {remedy}")
         for key, saved, new in changed_keys(prepared, checkpoint)
-        if settings.is_shape_key(key)
+        if settings.is_shape_key(key) and key not in may_differ
     ]
     if checkpoint.specs.extras != prepared.plan.specs.extras:
-        problems.append(experiment.about("run", f"has other extra_fields than {path} holds. {_REMEDY}"))
+        problems.append(experiment.about("run", f"has other extra_fields than {path} holds. {remedy}"))
     elif checkpoint.specs != prepared.plan.specs:
-        problems.append(experiment.about("env", f"has other spaces than {path} was trained on. {_REMEDY}"))
+        problems.append(experiment.about("env", f"has other spaces than {path} was trained on. {remedy}"))
     elif settings.image_channels != "auto":
         for old, new in _leaves_with_other_axes(prepared, checkpoint):
             conflict = f"reads {new.name} as {layout_in_words(new)}, but {path} has {layout_in_words(old)}."
-            problems.append(experiment.about("image_channels", f"{conflict} {_REMEDY}"))
+            problems.append(experiment.about("image_channels", f"{conflict} {remedy}"))
     if problems:
         raise InputError("\n".join(problems))
 
 
-def _notices_of_kept_networks(prepared: Prepared, checkpoint: Checkpoint) -> Iterator[str]:
+def notices_of_kept_networks(prepared: Prepared, checkpoint: Checkpoint) -> Iterator[str]:
     """Yields a notice for each part of the network that stays as the checkpoint has it, and not as the config says."""
     experiment = prepared.experiment
     trained = _flatten(prepared.as_trained(checkpoint).experiment.config_json())

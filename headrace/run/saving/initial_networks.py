@@ -1,0 +1,60 @@
+"""Implements `init_from`, with which a new run takes the networks and the observation statistics of an earlier one.
+
+The pipeline gets them as a temporary checkpoint in which no step has been made, and restores that like any other.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from headrace.checkpoint.store import FILTER, LEARNER, Checkpoint, read_from
+from headrace.core.checked_files import CheckedFiles
+from headrace.core.paths import Location
+from headrace.errors import InputError
+from headrace.run.pipeline.coordinator import Coordinator
+from headrace.run.preparation.prepared import Prepared
+from headrace.run.saving import resume
+
+_REMEDY = "Set it back, as in that run's params.json, or remove init_from."
+
+
+class InitialNetworks:
+    """Holds what a run takes from the checkpoint that `init_from` names, which may be deleted once this is built."""
+
+    def __init__(self, prepared: Prepared, source: Location) -> None:
+        """Reads the checkpoint, or raises `InputError` if its networks are not those of the config."""
+        self._prepared = prepared
+        read_from(source, self._read)
+
+    @contextmanager
+    def as_checkpoint(self) -> Iterator[Checkpoint]:
+        """Yields a checkpoint with these networks, and with the counters and the optimisers of a new run."""
+        from headrace.learner.fine_tuning import state_with_networks  # loads JAX
+
+        plan = self._prepared.plan
+        state = state_with_networks(self._learner, plan.settings, plan.specs, plan.seed, self._fresh_fields)
+        counts = Coordinator(plan.replay).state().counts
+        manifest = self._manifest.model_copy(update={"coordinator_counts": counts, "replay": []})
+        with tempfile.TemporaryDirectory(prefix="headrace-init-") as folder:
+            files = CheckedFiles(Path(folder))
+            files.write_arrays(LEARNER, state)
+            if self._filter:
+                files.write(FILTER, self._filter)
+            yield Checkpoint(manifest, files)
+
+    def _read(self, checkpoint: Checkpoint) -> None:
+        prepared = self._prepared
+        if not checkpoint.resumable:
+            problem = f"{checkpoint.path} is only a policy. Name its run directory, or a full checkpoint."
+            raise InputError(prepared.experiment.about("init_from", problem))
+        resume.check_suits(prepared, checkpoint, _REMEDY, may_differ={"n_step"})
+        if any(resume.notices_of_kept_networks(prepared, checkpoint)):
+            problem = f"{checkpoint.path} has networks that this config no longer builds. Only restore can continue it."
+            raise InputError(prepared.experiment.about("init_from", problem))
+        changed_keys = {change.key for change in resume.changed_keys(prepared, checkpoint)}
+        self.path = checkpoint.path
+        self._manifest = checkpoint.manifest
+        self._learner = checkpoint.files.read_arrays(LEARNER)
+        self._filter = checkpoint.files.read(FILTER) if FILTER in checkpoint.files.listing else None
+        self._fresh_fields = ["log_alpha"] if "initial_alpha" in changed_keys else []
