@@ -28,7 +28,7 @@ def state_with_networks(
     keep_compiled_code()
     if not settings.num_env_runners:
         place_learner(settings)  # JAX starts only once, and must then have the learner's devices
-    key = jax.device_put(np.array([0, seed], np.uint32), inference_device())
+    key = jax.device_put(np.random.SeedSequence(seed).generate_state(2), inference_device())
     fresh = FusedUpdate(build_algorithm(settings, specs), settings, specs).initial_state(key)
 
     def is_left_out(path: jax.tree_util.KeyPath, node: PyTree) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import by_hand
 import numpy as np
 import pytest
+from boards import board
 from making import CONTINUOUS, DISCRETE, experiment, newest, plan_for
 from safetensors.numpy import load_file
 
@@ -117,6 +118,13 @@ def test_released_critics_value_an_action_in_the_envs_units(name):
     assert values == pytest.approx(expected, abs=1e-4)
     assert type(values[0]) is float
     np.testing.assert_allclose(policy.act_batch(observations), actions, rtol=1e-5)
+
+
+def test_a_batch_of_images_gets_the_released_actions():
+    folder = FIXTURES / "format_2/networks/board"
+    images = np.array([board((8, 8, 9), number) for number in range(5)])
+    actions = json.loads((folder / "expected.json").read_text())["actions"]
+    np.testing.assert_allclose(headrace.load_policy(folder).act_batch(images), actions, atol=1e-5)
 
 
 def test_every_built_in_algorithm_has_q_values_from_a_field_of_its_state_or_from_its_weights():

@@ -92,7 +92,7 @@ class Algorithm(stepwise.Algorithm):
 
 def public_classes() -> dict[str, type[Algorithm]]:
     """Returns `Algorithm` and the class of each built-in algorithm, by name."""
-    classes = [Algorithm, *(class_for(settings_class) for settings_class in ALGORITHMS.values())]
+    classes: list[type[Algorithm]] = [Algorithm, *map(class_for, ALGORITHMS.values())]
     return {each.__name__: each for each in classes}
 
 
