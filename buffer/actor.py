@@ -1,6 +1,5 @@
 """A replay shard as a threaded Ray actor, whose full chunks lie in the plasma object store."""
 
-import gc
 import threading
 
 import numpy as np
@@ -11,6 +10,7 @@ from headrace.buffer.episodes import Episodes
 from headrace.buffer.packing import Packed, pack, unpack
 from headrace.buffer.plan import ReplayPlan
 from headrace.buffer.sampler import Part, PartRequest, sample_part
+from headrace.core.garbage import building_for_good
 from headrace.core.messages import Fragment, RunnerCall
 
 # No call to a shard waits for anything but its lock, so a few threads serve any number of runners.
@@ -41,13 +41,13 @@ class ShardActor:
     """
 
     def __init__(self, plan: ReplayPlan, index: int) -> None:
-        # Imported here because the driver imports this class too, and needs no Numba.
-        from headrace.buffer.shard import Shard
+        with building_for_good():
+            # Imported here because the driver imports this class too, and needs no Numba.
+            from headrace.buffer.shard import Shard
 
-        self._shard = Shard(plan, index, seal_in_plasma)
+            self._shard = Shard(plan, index, seal_in_plasma)
         self._shard_lock = threading.RLock()
         self._incarnations = [0] * plan.limiter_config.runners
-        gc.freeze()  # otherwise each full garbage collection would walk all of Numba's modules
 
     def store(self, incarnation: int, fragment: Fragment) -> int:
         """Inserts a fragment's records, and returns how many transitions they completed."""

@@ -19,6 +19,7 @@ from headrace.cluster import gpu_sharing, machine
 from headrace.cluster.job_signals import spare_child_processes
 from headrace.cluster.placement import ActorLocation
 from headrace.cluster.shipping import WorkerSetup
+from headrace.core.garbage import building_for_good
 from headrace.core.messages import Evaluation, PolicySnapshot, WeightLayout
 from headrace.errors import EnvError
 from headrace.run.pipeline.loops import env_runner_loop, learner_loop
@@ -127,7 +128,8 @@ class LearnerActor(HasLocation):
         """Builds the learner, compiles its update, and restores its state if there is a `saved` one."""
         if not self._on_gpu and plan.has_small_updates:
             machine.keep_to_cpus(1)
-        learner = plan.make_learner()
+        with building_for_good():
+            learner = plan.make_learner()
         if saved:
             learner.restore(saved)
         self._learner = learner
