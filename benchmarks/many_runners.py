@@ -131,7 +131,7 @@ class SimulatedRunners:
 
 
 def measure(runners: int, warm_up_s: float, seconds: float) -> None:
-    """Prints the share of the runners' full speed that they reach, and the cores that the coordinator's process uses."""
+    """Prints the share of the runners' full speed that they reach, and the cores that the coordinator uses."""
     plan = apex_plan(runners)
     first_shard = ray.remote(CoordinatorActor).options(max_concurrency=threads_needed(runners), num_cpus=0)
     other_shard = ray.remote(ReplayShardActor).options(max_concurrency=SHARD_THREADS, num_cpus=0)
