@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from headrace.core.vectors import split_vector
+
 # The limit on weights times envs for a `NumpyPolicy`. Above it, XLA's faster products outweigh its cost per call.
 MAX_NUMPY_PRODUCTS = 1 << 20
 
@@ -75,12 +77,8 @@ class NumpyInference:
 
     def load_vector(self, vector: np.ndarray) -> None:
         """Loads weights from the flat vector that the learner publishes."""
-        weights = []
-        start = 0
-        for leaf in self._weights:
-            weights.append(vector[start : start + leaf.size].reshape(leaf.shape).astype(leaf.dtype, copy=False))
-            start += leaf.size
-        self._weights = weights
+        parts = split_vector(vector, [leaf.shape for leaf in self._weights])
+        self._weights = [part.astype(leaf.dtype, copy=False) for part, leaf in zip(parts, self._weights, strict=True)]
         self._changed()
 
     def load_normaliser(self, normaliser: np.ndarray | None) -> None:

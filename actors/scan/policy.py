@@ -9,6 +9,7 @@ import numpy as np
 from headrace.actors.policy.inference import weight_shapes
 from headrace.configs.schema.common import Settings
 from headrace.core.specs import Specs
+from headrace.core.vectors import split_vector
 from headrace.learner.algorithms.base import build_algorithm
 from headrace.learner.batches import blank_normaliser, normalised
 from headrace.learner.types import PRNGKey, PyTree
@@ -35,11 +36,8 @@ class TracedPolicy:
     def unpacked(self, inputs: PolicyInputs) -> PolicyInputs:
         """Returns the inputs with the weights as the algorithm's tree, which `act` and `annotate` need."""
         shapes, structure = jax.tree.flatten(self._shapes)
-        leaves = []
-        start = 0
-        for like in shapes:
-            leaves.append(inputs.weights[start : start + like.size].reshape(like.shape).astype(like.dtype))
-            start += like.size
+        parts = split_vector(inputs.weights, [like.shape for like in shapes])
+        leaves = [part.astype(like.dtype) for part, like in zip(parts, shapes, strict=True)]
         return inputs._replace(weights=jax.tree.unflatten(structure, leaves))
 
     def act(self, inputs: PolicyInputs, obs: Sequence[jax.Array], key: PRNGKey) -> jax.Array:

@@ -21,6 +21,7 @@ from headrace.checkpoint.store import (
 from headrace.configs import result_keys
 from headrace.core.messages import PolicySnapshot, WeightLayout
 from headrace.core.outages import StorageError
+from headrace.core.vectors import split_vector
 from headrace.errors import InputError, RunError
 from headrace.run.saving.directory import RunDirectory, best_policies_in, new_set_aside_folder
 from headrace.run.saving.scores import env_differences
@@ -95,12 +96,8 @@ class BestPolicy:
 
     def _unflatten(self, vector: np.ndarray) -> dict[str, np.ndarray]:
         """Splits a flat vector of weights into the network's named arrays."""
-        sizes = [math.prod(shape) for _, shape, _ in self._layout]
-        parts = np.split(vector, np.cumsum(sizes)[:-1])
-        return {
-            name: part.reshape(shape).astype(dtype)
-            for (name, shape, dtype), part in zip(self._layout, parts, strict=True)
-        }
+        parts = split_vector(vector, [shape for _, shape, _ in self._layout])
+        return {name: part.astype(dtype) for (name, _, dtype), part in zip(self._layout, parts, strict=True)}
 
 
 def _readable_manifest(path: Path) -> Manifest | None:
