@@ -23,6 +23,7 @@ from headrace.errors import InputError, needs_extra
 CODECS = {".mp4": ("h264", "yuv420p"), ".webm": ("libvpx-vp9", "yuv420p"), ".gif": ("gif", "rgb8")}
 DEFAULT_FPS = 30
 SMALLEST_SIDE = 128  # Smaller frames are enlarged by repeating their pixels.
+_NO_VECTOR_VIDEO = "--video: a vector env cannot be recorded. Name a single env with --env."
 _NO_JAX_VIDEO = "--video: of the JAX envs, only Gymnasium's functional ones, such as phys2d/..., can be recorded."
 
 
@@ -75,12 +76,14 @@ class RecordingEnvFactory(EnvFactory):
             raise InputError("--video: the envs of EnvPool and of ale-py's vector env cannot be recorded.")
         if isinstance(self.source, JaxSource):
             raise InputError(_NO_JAX_VIDEO)
+        if isinstance(self.source, EnvSpec) and self.source.entry_point is None:
+            raise InputError(_NO_VECTOR_VIDEO)
 
     def make(self, worker_index: int, vector_index: int) -> gym.Env[Any, Any]:
         """Returns a new env that records its episodes."""
         env = super().make(worker_index, vector_index)
         if is_batched(env) or not isinstance(env, gym.Env):
-            raise InputError("--video: a vector env cannot be recorded. Name a single env with --env.")
+            raise InputError(_NO_VECTOR_VIDEO)
         if self.gives_jax_env and not env.metadata["render_fps"]:
             raise InputError(_NO_JAX_VIDEO)
         if getattr(env.unwrapped, "render_mode", "") is None:

@@ -53,6 +53,8 @@ def test_checking_training_and_evaluating_each_build_it_once(a_new_process):
     assert_exact(rows._replace(obs=rows.obs["policy"], next_obs=rows.next_obs["policy"]))
     a_new_process()
     assert evaluate("run", 3, seed=0)["episode_lengths"] == [1, 3, 5]
+    with pytest.raises(InputError, match="--video: a vector env cannot be recorded"):
+        evaluate("run", 1, video=Path("run.mp4"))
 
 
 def test_trials_with_other_numbers_of_envs_do_not_share_it():
