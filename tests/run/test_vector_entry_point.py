@@ -54,7 +54,7 @@ def test_checking_training_and_evaluating_each_build_it_once(a_new_process):
     a_new_process()
     assert evaluate("run", 3, seed=0)["episode_lengths"] == [1, 3, 5]
     with pytest.raises(InputError, match="--video: a vector env cannot be recorded"):
-        evaluate("run", 1, video=Path("run.mp4"))
+        evaluate("run", 1, seed=0, video=Path("run.mp4"))
 
 
 def test_trials_with_other_numbers_of_envs_do_not_share_it():
