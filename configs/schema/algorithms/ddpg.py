@@ -1,7 +1,7 @@
 """Defines the settings of the deterministic policy gradient family: DDPG, TD3 and Ape-X DDPG."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import model_validator
 
@@ -11,7 +11,9 @@ from headrace.configs.schema.algorithms.apex import ApeX
 from headrace.configs.schema.rules import Inactive
 from headrace.configs.schema.sections import LargeUniformReplay, NoiseExploration, NoiseType
 from headrace.configs.schema.values import Activation, Count, NonNegative, PositiveCount, Tau
-from headrace.core.specs import Specs
+
+if TYPE_CHECKING:
+    from headrace.core.specs import Specs
 
 
 class DDPGSettings(ActorCriticSettings):
@@ -56,7 +58,7 @@ class DDPGSettings(ActorCriticSettings):
             if "Gaussian" not in self.exploration_config.type:
                 yield Inactive("noise_units", "without Gaussian noise or smooth_target_policy")
 
-    def noise_half_range(self, specs: Specs) -> Any:
+    def noise_half_range(self, specs: "Specs") -> Any:
         """Returns half of the actions' range in `noise_units`. Noise that is divided by it suits actions in [-1, 1]."""
         return specs.action.half_range if self.noise_units == "env" else 1.0
 
