@@ -310,6 +310,7 @@ def test_evaluation_is_apart_from_training_and_scores_the_checkpoints():
         "episode_return_mean": 6,
         "episode_returns": [6] * 4,
         "episode_lengths": [2] * 4,
+        "custom_metrics": {},
     }
 
 

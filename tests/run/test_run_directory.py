@@ -148,7 +148,7 @@ def test_blank_and_damaged_lines_cost_no_other_result(run):
 @pytest.mark.slow
 def test_a_restore_that_fails_leaves_the_directory_as_it_was(run, monkeypatch):
     # The mismatch goes unnoticed, as it would for a key of a user's own algorithm.
-    monkeypatch.setattr("headrace.run.saving.resume._check_suits", lambda *_: None)
+    monkeypatch.setattr("headrace.run.saving.resume.check_suits", lambda *_: None)
     with (run / "result.json").open("a") as file:
         file.write(json.dumps(results(run)[-1] | {"training_iteration": 4}) + "\n")
     before = contents(run)
