@@ -23,9 +23,9 @@ _NATURE_FEATURES = 512
 # RL Zoo leaves these arguments of SB3's Ornstein-Uhlenbeck noise at their defaults.
 _OU_THETA = 0.15
 _OU_DT = 0.01
-# RL Zoo's train.py evaluates for 5 episodes every 25,000 env steps.
 _STEPS_PER_ITERATION = 1000
-_ITERATIONS_PER_EVALUATION = 25
+# RL Zoo's train.py evaluates for 5 episodes every 25,000 env steps.
+_EVALUATION_INTERVAL = "25000 steps"
 _EVALUATION_EPISODES = 5
 
 _NET_ARCH = "policy_kwargs.net_arch"
@@ -58,7 +58,7 @@ def _convert_shared_keys(arguments: OffPolicyArguments, config: Conversion) -> N
     config.put("metrics_num_episodes_for_smoothing", arguments.stats_window_size, "stats_window_size")
     config.put("min_sample_timesteps_per_iteration", _STEPS_PER_ITERATION)
     config.put("min_time_s_per_iteration", None)
-    config.put("evaluation_interval", _ITERATIONS_PER_EVALUATION)
+    config.put("evaluation_interval", _EVALUATION_INTERVAL)
     config.put("evaluation_duration", _EVALUATION_EPISODES)
     config.put("evaluation_config.explore", False)
 

@@ -92,7 +92,7 @@ COUNTERPARTS = {
     "monitor_kwargs": Counterpart("info_metrics"),
     "callback": Counterpart("callbacks"),
     "device": Counterpart("num_gpus"),
-    "eval_freq": Counterpart("evaluation_interval", "It counts iterations."),
+    "eval_freq": Counterpart("evaluation_interval", "Give it a unit, as in 10000 steps."),
     "n_eval_episodes": Counterpart("evaluation_duration"),
     **dict.fromkeys(("use_sde", "use_sde_at_warmup", "sde_sample_freq", "log_std_init"), Counterpart(note=_NO_SDE)),
     **{

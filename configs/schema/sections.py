@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from headrace.configs.schema.intervals import IntervalValue
 from headrace.configs.schema.rules import Inactive, under
 from headrace.configs.schema.values import (
     PRIORITIZED_BUFFERS,
@@ -273,8 +274,9 @@ class WandbSettings(Section):
 class CheckpointSettings(Section):
     """The keys of `checkpoint_config`, which stands beside `config`."""
 
-    checkpoint_frequency: Count = 0
-    """The number of iterations between checkpoints. With 0, there is only the rolling one and one at the end."""
+    checkpoint_frequency: IntervalValue = 0
+    """The interval between checkpoints: a number of iterations, env steps as in `5000 steps`, or time as in `30 s`,
+    `10 min` or `2 h`. With 0, there is only the rolling one and one at the end."""
     rolling_interval_s: Positive | None = 60.0
     """After this many seconds without a checkpoint, a rolling checkpoint is written, which the next one replaces.
     `null` turns this off."""

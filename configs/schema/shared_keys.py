@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from headrace.configs.schema.intervals import IntervalValue
 from headrace.configs.schema.sections import (
     AtariSettings,
     DemonstrationSettings,
@@ -162,7 +163,8 @@ class SharedKeys(Section):
     metrics_num_episodes_for_smoothing: PositiveCount = 100
     """The number of recent episodes over which the mean return is taken."""
     min_sample_timesteps_per_iteration: Count = 1000
-    """The least number of env steps in an iteration. Each iteration reports one result."""
+    """The least number of env steps in an iteration. Each iteration reports one result. An evaluation or a checkpoint
+    that is due by env steps or by time ends an iteration before this minimum and the next two are reached."""
     min_train_timesteps_per_iteration: Count = 0
     """The least number of trained transitions in an iteration."""
     min_time_s_per_iteration: NonNegative | None = None
@@ -176,8 +178,9 @@ class SharedKeys(Section):
     """Whether to write `trace.json`, a timeline of what each part of the run was doing."""
 
     # Evaluation.
-    evaluation_interval: Count | None = None
-    """The number of iterations between evaluations. If unset or 0, the run does not evaluate."""
+    evaluation_interval: IntervalValue | None = None
+    """The interval between evaluations: a number of iterations, env steps as in `5000 steps`, or time as in `30 s`,
+    `10 min` or `2 h`. If unset or 0, the run does not evaluate."""
     evaluation_duration: PositiveCount = 10
     """The length of an evaluation, in the unit that `evaluation_duration_unit` gives."""
     evaluation_duration_unit: Literal["episodes", "timesteps"] = "episodes"

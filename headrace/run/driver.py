@@ -32,6 +32,7 @@ from headrace.run.reporting.results import FlatResult, evaluation_result, reache
 from headrace.run.saving.best import BestPolicy
 from headrace.run.saving.directory import RunDirectory
 from headrace.run.saving.saver import Saver, ScoreFunction
+from headrace.run.timers import Position, Timer
 
 TRAINED = "learners/num_env_steps_trained_lifetime"
 RESTARTS = "fault_tolerance/num_remote_worker_restarts"
@@ -99,6 +100,9 @@ class Driver:
         self._at_start = self._last_stats, self._logged_time_s
         self._at_learning_start: tuple[RunStats, float] | None = None
 
+        position = Position(self._current_iteration, self.last_result.get(result_keys.STEPS, 0), self._logged_time_s)
+        self._evaluation_timer = Timer(self._settings.evaluation_interval, position)
+        self._checkpoint_timer = Timer(self._checkpoint_config.checkpoint_frequency, position)
         self._evaluations: Evaluations | None = None
         if self._settings.evaluators:
             best = BestPolicy(directory, pipeline.weight_layout)
@@ -124,11 +128,13 @@ class Driver:
         stats = self._train_iteration(show)
         if then_pause:
             stats = self._pipeline.drain(hurry=False)
-        self._evaluate(stats, due=_is_due(iteration, self._settings.evaluation_interval), wait=then_pause)
+        self._evaluate(stats, due=self._evaluation_timer.is_due(self._position(stats)), wait=then_pause)
         self._end_iteration(stats)
 
-        if self.finished or _is_due(iteration, self._checkpoint_config.checkpoint_frequency):
+        logged = Position(iteration, self._last_stats.env_steps, self._logged_time_s)
+        if self.finished or self._checkpoint_timer.is_due(logged):
             self.save(at_rest=self.finished or then_pause)
+            self._checkpoint_timer.restart(self._position(self._last_stats))
         self.saver.is_free(wait_s=0)  # reports a background save that has failed
         if then_pause or self.finished:
             self._paused_at = time.monotonic()
@@ -198,19 +204,21 @@ class Driver:
     def _logged_time_s(self) -> float:
         return self.last_result.get(result_keys.TIME, 0)
 
+    def _position(self, stats: RunStats) -> Position:
+        seconds = self._logged_time_s + time.monotonic() - self._iteration_started_at
+        return Position(self._current_iteration, stats.env_steps, seconds)
+
     def _train_iteration(self, show: ShowProgress) -> RunStats:
-        """Trains until the iteration has its steps, updates and seconds, or until a limit or a signal cuts it short."""
+        """Trains until the iteration has its steps, updates and seconds, or a limit, a signal or a timer ends it."""
         settings = self._settings
         step_limit = self._plan.replay.limiter_config.step_limit
         seconds_left = self._experiment.stop.get(result_keys.TIME, math.inf) - self._logged_time_s
         target_steps = self._last_stats.env_steps + max(1, settings.min_sample_timesteps_per_iteration)
-        if step_limit is not None:
-            target_steps = min(target_steps, step_limit)
 
         stats = self._last_stats
         while True:
             try:
-                stats = self._pipeline.advance(target_steps if stats.env_steps < target_steps else step_limit)
+                stats = self._pipeline.advance(self._next_stop(stats, target_steps))
             except EnvError:
                 # A signal may also have killed the env's simulator, and that must not cost the checkpoint.
                 if not self._interrupts.received:
@@ -219,7 +227,7 @@ class Driver:
             show(partial(self._make_result, stats))
 
             at_limit = seconds >= seconds_left or (step_limit is not None and stats.env_steps >= step_limit)
-            if at_limit or self._interrupts.received:
+            if at_limit or self._interrupts.received or self._timer_has_run_out(stats):
                 return stats
             if self.saver.rolling_is_due:
                 self._save_rolling(stats)
@@ -232,9 +240,26 @@ class Driver:
             if is_complete or self._interrupts.received:
                 return stats
 
+    def _next_stop(self, stats: RunStats, target_steps: int) -> int | None:
+        """Returns the next env step at which the iteration may end, or None if that does not depend on env steps."""
+        step_limit = self._plan.replay.limiter_config.step_limit
+        stops = (target_steps, self._evaluation_timer.due_at_step, self._checkpoint_timer.due_at_step)
+        upper_end = math.inf if step_limit is None else step_limit
+        return min((int(step) for step in stops if stats.env_steps < step < upper_end), default=step_limit)
+
+    def _timer_has_run_out(self, stats: RunStats) -> bool:
+        """Returns whether a checkpoint, or an evaluation that can start now, is due by env steps or by seconds."""
+        now = self._position(stats)
+        evaluates = self._evaluation_timer.has_run_out(now) and self._evaluations and not self._evaluations.is_busy
+        has_advanced = stats.env_steps > self._last_stats.env_steps or stats.updates > self._last_stats.updates
+        return has_advanced and bool(evaluates or self._checkpoint_timer.has_run_out(now))
+
     def _evaluate(self, stats: RunStats, due: bool, wait: bool) -> None:
-        if self._evaluations:
-            self._evaluations.update(stats, lambda: self._make_manifest(self._make_result(stats)), due=due, wait=wait)
+        def make_manifest() -> Manifest:
+            return self._make_manifest(self._make_result(stats))
+
+        if self._evaluations and self._evaluations.update(stats, make_manifest, due=due, wait=wait):
+            self._evaluation_timer.restart(self._position(stats))
 
     def _end_iteration(self, stats: RunStats) -> None:
         """Logs the iteration's result with what `on_train_result` adds to it, and sets `finished` if the run is over.
@@ -367,7 +392,3 @@ def _transitions_trained(manifest: Manifest) -> int:
     # Through Ray, the learner continues for a moment between the result and the checkpoint.
     updates_since_result = manifest.updates - manifest.result[result_keys.UPDATES]
     return manifest.result[TRAINED] + updates_since_result * manifest.config["train_batch_size"]
-
-
-def _is_due(iteration: int, every: int | None) -> bool:
-    return bool(every and iteration % every == 0)

@@ -29,19 +29,25 @@ class Evaluations:
         resumed = {key: value for key, value in last_result.items() if key.startswith(EVALUATION_PREFIX)}
         self.metrics: FlatResult = evaluation_result(None) | resumed
 
-    def update(self, stats: RunStats, make_manifest: Callable[[], Manifest], due: bool, wait: bool) -> None:
-        """Collects an evaluation that has finished, and starts a new one if one is `due`.
+    @property
+    def is_busy(self) -> bool:
+        """Whether an evaluation is under way, so that no other can start."""
+        return self._pending is not None and not self._pending[0].done(0)
 
-        With `wait`, it waits for both. Otherwise an evaluation that falls due while another is under way is skipped.
-        `make_manifest` describes the run, in case the evaluated policy is the best so far.
+    def update(self, stats: RunStats, make_manifest: Callable[[], Manifest], due: bool, wait: bool) -> bool:
+        """Collects an evaluation that has finished, and starts a new one if one is `due` and none is under way.
+
+        With `wait`, it waits for both. `make_manifest` describes the run, in case the evaluated policy is the best so
+        far. It returns whether one that was due has been started, or is not needed since the weights are the same.
         """
         self._collect(make_manifest, wait)
-        is_already_evaluated = self.metrics[EVALUATED_AT_UPDATES] == stats.updates
-        if not due or self._interrupts.received or self._pending or is_already_evaluated:
-            return
-        policy = self._pipeline.policy_snapshot()
-        self._pending = self._pipeline.evaluate(stats.env_steps, policy), policy
-        self._collect(make_manifest, wait)
+        if not due or self._interrupts.received or self._pending:
+            return False
+        if self.metrics[EVALUATED_AT_UPDATES] != stats.updates:
+            policy = self._pipeline.policy_snapshot()
+            self._pending = self._pipeline.evaluate(stats.env_steps, policy), policy
+            self._collect(make_manifest, wait)
+        return True
 
     def _collect(self, make_manifest: Callable[[], Manifest], wait: bool) -> None:
         """Takes the metrics of the pending evaluation, if there is one and it has finished."""
