@@ -79,6 +79,10 @@ class RateLimiter:
         self._fragment_caps = [first_cap] * config.runners
 
     @property
+    def warm_up_end(self) -> int:
+        return self._warm_up_end
+
+    @property
     def steps_since_warm_up(self) -> int:
         return max(0, self.steps - self._warm_up_end)
 

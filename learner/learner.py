@@ -15,6 +15,7 @@ import numpy as np
 
 from headrace.configs.schema.common import Settings
 from headrace.core.messages import LARGE_WEIGHTS_BYTES, Block, LearnerResult, TrainRequest, WeightLayout, Weights
+from headrace.core.return_bounds import ReturnBounds, bounds_of
 from headrace.core.specs import Specs
 from headrace.errors import RunError
 from headrace.learner.algorithms.base import build_algorithm
@@ -41,6 +42,7 @@ class BlockInfo(NamedTuple):
     wants_weights: bool
     transfer_s: float
     transferred_at: float
+    return_bounds: ReturnBounds | None
 
 
 class DeviceBlock(NamedTuple):
@@ -81,6 +83,7 @@ class Learner:
         self.algorithm = build_algorithm(settings, specs)
         self.updates = 0
         self._specs = specs
+        self._gamma = settings.gamma
         self._prioritized = settings.replay_buffer_config.prioritized
         self._block_shape = (block_updates, settings.train_batch_size)
         self._fused = FusedUpdate(self.algorithm, settings, specs)
@@ -136,6 +139,7 @@ class Learner:
             block = jax.device_put(block, self.placement.pinned)
         # On a CPU this may make no copy, which is safe because no one else writes to the block.
         block = jax.block_until_ready(jax.device_put(block, self.placement.blocks))
+        bounds = bounds_of(request.block.reward, request.block.discount, self._gamma) if request.updates else None
         info = BlockInfo(
             ids=request.block.id.copy(),  # a view would keep the whole block in the object store
             updates=request.updates,
@@ -144,6 +148,7 @@ class Learner:
             wants_weights=request.wants_weights,
             transfer_s=clock() - began,
             transferred_at=time.time(),
+            return_bounds=bounds,
         )
         return DeviceBlock(block, info)
 
@@ -214,6 +219,7 @@ class Learner:
             ended_at=finished.ended_at,
             max_block_updates=self._max_block_updates,
             has_large_weights=self._has_large_weights,
+            return_bounds=info.return_bounds,
         )
 
     def _check_finite(self, metrics: dict[str, float | None], weights: np.ndarray | None) -> None:

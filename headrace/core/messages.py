@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.core.return_bounds import ReturnBounds
 from headrace.core.running_stats import RunningMeanStd
 
 # Weights above this size leave the learner only when an env runner is due, and on Ray go through the object store.
@@ -201,6 +202,7 @@ class LearnerResult(NamedTuple):
     ended_at: float = 0.0
     max_block_updates: int | None = None  # the most updates that the learner wants in one request
     has_large_weights: bool = False
+    return_bounds: ReturnBounds | None = None  # of the block's transitions
 
 
 class Closed:
@@ -234,9 +236,12 @@ class RunStats:
     lag_sum: int = 0  # the policy lag in updates, summed over env steps
     lag_max: int = 0
     updates: int = 0
+    warm_up_end: int = 0  # the env step up to which no updates are due
     steps_since_warm_up: int = 0
     updates_since_warm_up: int = 0
     metrics: dict[str, float | None] = field(default_factory=dict)  # of the learner's last block
+    first_q_mean: float | None = None  # of its first block since the run started or resumed
+    return_bounds: ReturnBounds | None = None  # of all its blocks since then
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # busy time, by activity
     waited_s: float = 0.0  # by the learner, for data
     compilations: int = 0
@@ -245,6 +250,11 @@ class RunStats:
     runners_ahead: int = 0  # that may have made steps which no request covers yet
     updates_owed: int = 0  # due at the replay ratio, and not finished
     updates_in_flight: int = 0  # sent to the learner, and not in the published weights yet
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether the env steps so far only fill the replay."""
+        return 0 < self.env_steps <= self.warm_up_end and not self.updates_since_warm_up
 
     @property
     def has_all_steps(self) -> bool:

@@ -132,6 +132,7 @@ class Coordinator:
         stats = self.metrics.totals()
         stats.env_steps = limiter.steps
         stats.updates = limiter.updates_done
+        stats.warm_up_end = limiter.warm_up_end
         stats.steps_since_warm_up = limiter.steps_since_warm_up
         stats.updates_since_warm_up = limiter.updates_since_warm_up
         stats.collecting_for_s = {runner: now - self._requested_at[runner] for runner in limiter.steps_requested}

@@ -6,6 +6,7 @@ from typing import Any
 
 from headrace.buffer.plan import ReplayPlan
 from headrace.core.messages import Fragment, LearnerResult, RunStats, Span
+from headrace.core.return_bounds import widened
 
 MAX_SPANS = 100_000
 
@@ -41,6 +42,10 @@ class RunMetrics:
         """Counts a block of so many updates."""
         totals = self._totals
         totals.metrics = result.metrics
+        if totals.first_q_mean is None:
+            totals.first_q_mean = result.metrics.get("q_mean")
+        if result.return_bounds:
+            totals.return_bounds = widened(totals.return_bounds, result.return_bounds)
         totals.compilations = result.compilations
         totals.waited_s += result.waited_s
         totals.seconds["update"] += result.busy_s
