@@ -134,6 +134,12 @@ def legal_choice(mask: Any, uniform: Any, xp: ModuleType = np) -> Any:
     return (legal_so_far > rank[:, None]).argmax(axis=1)
 
 
+def epsilon_schedule(settings: QSettings, runner: int) -> Schedule:
+    """Returns one runner's probability of a random action, as a schedule over the run's env steps."""
+    epsilon, _ = _schedules(settings, settings.exploration_config if settings.explore else None, runner)
+    return epsilon
+
+
 def _random_actions(draws: Draws, t: Any, mask: Any, xp: ModuleType) -> Any:
     return draws.random_actions[t] if mask is None else legal_choice(mask, draws.random_actions[t], xp)
 

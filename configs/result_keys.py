@@ -9,6 +9,14 @@ EVALUATION_RETURN = f"evaluation/{RETURN}"
 TIME = "time_total_s"
 ITERATION = "training_iteration"
 CLOCK = "timestamp"
+EPSILON = "env_runners/epsilon"
+# The result key of each learning rate, by its config key. They end as RLlib's do.
+LEARNING_RATES = {
+    "lr": "learners/default_optimizer_learning_rate",
+    "actor_lr": "learners/policy_learning_rate",
+    "critic_lr": "learners/qf_learning_rate",
+    "alpha_lr": "learners/alpha_learning_rate",
+}
 
 # Every run has these keys.
 METRICS = (

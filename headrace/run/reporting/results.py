@@ -100,6 +100,11 @@ def with_older_names(result: FlatResult) -> dict[str, Any]:
         for prefix in ("", "evaluation/"):
             if prefix + new in result:
                 result |= {prefix + group + old: result[prefix + new] for group in groups}
+    for key in result_keys.LEARNING_RATES.values():
+        if key in result:
+            result[key.replace("learners/", "learners/default_policy/")] = result[key]
+    if result_keys.LEARNING_RATES["lr"] in result:
+        result["info/learner/default_policy/learner_stats/cur_lr"] = result[result_keys.LEARNING_RATES["lr"]]
     return nested(result)
 
 
