@@ -60,4 +60,5 @@ def keys_in(cell):
 def test_every_result_key_has_a_row_in_the_table_under_its_whole_name():
     section = (ROOT / "docs/results.md").read_text().partition("## Result keys")[2].partition("\n## ")[0]
     documented = {key for cell in re.findall(r"^\| (.*?) \|", section, re.M) for key in keys_in(cell)}
-    assert {*result_keys.METRICS, *result_keys.EVALUATION_METRICS} - documented == set()
+    scheduled = {result_keys.EPSILON, *result_keys.LEARNING_RATES.values()}
+    assert {*result_keys.METRICS, *result_keys.EVALUATION_METRICS, *scheduled} - documented == set()

@@ -155,6 +155,11 @@ class Settings(SharedKeys):
         return max(1, math.ceil(self.target_network_update_freq * updates_per_unit))
 
     @property
+    def has_target_networks(self) -> bool:
+        """Whether the algorithm has target networks, and so uses `tau` and `target_network_update_freq`."""
+        return not any("target_network_update_freq" in rule.keys.split() for rule in self.inactive_keys())
+
+    @property
     def beta_schedule(self) -> list[tuple[int, float]]:
         """The importance-sampling exponent, as the (env step, beta) points at the start and end of its annealing."""
         first = self.replay_buffer_config.beta

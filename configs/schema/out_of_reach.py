@@ -40,7 +40,7 @@ def _short_target_period(settings: Settings) -> Iterator[OutOfReach]:
     """Yields the target period if it looks long, but the targets are replaced after every few updates."""
     period = settings.target_network_update_freq
     updates = settings.updates_per_target_sync
-    is_copied_whole = _has_target_period(settings) and settings.tau == 1
+    is_copied_whole = settings.has_target_networks and settings.tau == 1
     if is_copied_whole and period >= _DELIBERATELY_SHORT_PERIOD and updates < _FEWEST_UPDATES_PER_TARGET_SYNC:
         unit = "trained transitions" if settings.ape_x else "env steps"
         per_update = settings.train_batch_size if settings.ape_x else 1 / settings.updates_per_env_step
@@ -74,8 +74,4 @@ def _target_period_matters(settings: Settings) -> bool:
 
     Other defaults outlast only a brief trial run, which is not meant to learn.
     """
-    return _has_target_period(settings) and (settings.ape_x or _TARGET_PERIOD in settings.model_fields_set)
-
-
-def _has_target_period(settings: Settings) -> bool:
-    return not any(_TARGET_PERIOD in rule.keys.split() for rule in settings.inactive_keys())
+    return settings.has_target_networks and (settings.ape_x or _TARGET_PERIOD in settings.model_fields_set)

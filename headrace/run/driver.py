@@ -4,7 +4,6 @@ The pipeline does the acting and the learning. The driver lets it train until an
 that iteration's result. `Driver.step` is the place to start reading.
 """
 
-import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -20,15 +19,18 @@ from headrace.configs import result_keys
 from headrace.core.messages import PolicySnapshot, RunStats
 from headrace.core.outages import StorageError
 from headrace.core.paths import as_remote, is_remote
-from headrace.errors import EnvError, RunError, suggestion
+from headrace.errors import EnvError, RunError
 from headrace.run.evaluations import EVALUATED_AT_UPDATES, EVALUATION_PREFIX, POLL_S, Evaluations
 from headrace.run.interrupts import Interrupts
 from headrace.run.pipeline.base import Pipeline
 from headrace.run.preparation.prepared import Prepared
-from headrace.run.reporting.bottleneck import time_shares, verdict
+from headrace.run.reporting.bottleneck import TimeAccount, verdict
 from headrace.run.reporting.metric_names import MetricNames
+from headrace.run.reporting.progress_line import Status
 from headrace.run.reporting.result_callback import ResultCallback
 from headrace.run.reporting.results import FlatResult, evaluation_result, reached, training_result
+from headrace.run.reporting.run_notices import RunNotices
+from headrace.run.reporting.schedules import scheduled_values
 from headrace.run.saving.best import BestPolicy
 from headrace.run.saving.directory import RunDirectory
 from headrace.run.saving.saver import Saver, ScoreFunction
@@ -39,9 +41,7 @@ RESTARTS = "fault_tolerance/num_remote_worker_restarts"
 RESTORES = "fault_tolerance/num_restores"
 
 # Shows progress within an iteration. It gets a function, so that a result is computed only when one is displayed.
-ShowProgress = Callable[[Callable[[], FlatResult]], None]
-
-log = logging.getLogger("headrace")
+ShowProgress = Callable[[Callable[[], Status]], None]
 
 
 class Observer(Protocol):
@@ -96,9 +96,9 @@ class Driver:
         self._last_stats = pipeline.drain(hurry=False)  # the totals from which `last_result` was computed
         self._iteration_started_at = time.monotonic()
         self._paused_at: float | None = self._iteration_started_at
-        # The bottleneck is measured from one of these. Each holds the totals, and the run's time at that moment.
-        self._at_start = self._last_stats, self._logged_time_s
-        self._at_learning_start: tuple[RunStats, float] | None = None
+        self._time_account = TimeAccount(self._last_stats, self._logged_time_s, self._settings.runners)
+        self._notices = RunNotices(self._experiment, self._plan.specs)
+        self._notices.at_start(self._last_stats)
 
         position = Position(self._current_iteration, self.last_result.get(result_keys.STEPS, 0), self._logged_time_s)
         self._evaluation_timer = Timer(self._settings.evaluation_interval, position)
@@ -108,7 +108,6 @@ class Driver:
             best = BestPolicy(directory, pipeline.weight_layout)
             self._evaluations = Evaluations(pipeline, interrupts, best, self.last_result)
         self._callback = ResultCallback(self._settings)
-        self._unchecked_stop_keys = set(self._experiment.stop)
         self._exact_values = exact_values.encode_arguments(self._settings)
         self._metric_names = MetricNames(
             start.manifest.metric_names if start else {},
@@ -185,16 +184,13 @@ class Driver:
             return self._save_unsent()
 
     def bottleneck(self) -> str | None:
-        """Returns a line about where the time went, or None if no time has passed.
+        """Returns a line about where the time went, or None if no time has passed."""
+        fractions = self._time_account.at_end(self._last_stats, self._logged_time_s)
+        return verdict(fractions, self._settings) if fractions else None
 
-        It covers the iterations after the one in which learning began, or all of them if there were none such.
-        """
-        first_stats, first_time_s = self._at_learning_start or self._at_start
-        seconds = self._logged_time_s - first_time_s
-        if seconds <= 0:
-            return None
-        fractions = time_shares(first_stats, self._last_stats, seconds, self._settings.runners)
-        return verdict(fractions, self._settings)
+    def warn_if_no_update(self) -> None:
+        """Warns if the run, which is ending, has not come to its first update."""
+        self._notices.at_end(self._last_stats)
 
     @property
     def _current_iteration(self) -> int:
@@ -224,7 +220,8 @@ class Driver:
                 if not self._interrupts.received:
                     raise
             seconds = time.monotonic() - self._iteration_started_at
-            show(partial(self._make_result, stats))
+            self._time_account.note(stats, self._logged_time_s + seconds)
+            show(partial(self._make_status, stats))
 
             at_limit = seconds >= seconds_left or (step_limit is not None and stats.env_steps >= step_limit)
             if at_limit or self._interrupts.received or self._timer_has_run_out(stats):
@@ -281,6 +278,11 @@ class Driver:
             self.finished = bool(self._interrupts.received or self._callback.failure or reached(result | added, stop))
         self._log(result | self._metric_names.of_callback(added), stats)
 
+    def _make_status(self, stats: RunStats) -> Status:
+        result = self._make_result(stats)
+        fractions = self._time_account.while_learning(stats, result[result_keys.TIME])
+        return Status(result, stats.warm_up_end if stats.is_warming_up else None, fractions)
+
     def _make_result(self, stats: RunStats) -> FlatResult:
         """Returns the result that the current iteration would have if it ended now, with these totals."""
         seconds = time.monotonic() - self._iteration_started_at
@@ -297,6 +299,9 @@ class Driver:
             RESTORES: self._restores,
             **(self._evaluations.metrics if self._evaluations else {}),
         }
+        # A user's algorithm may report a learning rate itself, and then knows better.
+        for key, value in scheduled_values(self._settings, stats.env_steps).items():
+            result.setdefault(key, value)
         return self._metric_names.of_episodes(result)
 
     def _log(self, result: FlatResult, stats: RunStats) -> None:
@@ -306,21 +311,11 @@ class Driver:
         self.has_logged = True
         self.checkpoint = None
         self._last_stats = stats
-        learning_had_begun = self._at_learning_start and self._at_learning_start[0].updates
-        if not learning_had_begun:
-            self._at_learning_start = None if self.finished else (stats, result[result_keys.TIME])
         self._directory.write(result)
         if not self._is_ending:
-            self._warn_of_absent_stop_keys(result)
+            self._notices.at_result(result, stats)
             for observer in self._observers:
                 observer.note(result, self._pipeline)
-
-    def _warn_of_absent_stop_keys(self, result: FlatResult) -> None:
-        """Warns once of stop conditions on keys that no result has had. A user's own keys cannot be checked earlier."""
-        if result["env_runners/num_episodes_lifetime"] >= self._settings.metrics_num_episodes_for_smoothing:
-            for key in self._unchecked_stop_keys - result.keys():
-                log.warning(f"Notice: the stop condition {key} has had no value so far.{suggestion(key, result)}")
-            self._unchecked_stop_keys.clear()
 
     def _resume_clock(self) -> None:
         """Ends a pause, and leaves its length out of the iteration's time."""

@@ -122,10 +122,10 @@ def run_trial(prepared: Prepared, path: Path, resume: bool, address: str | None,
     if not stop:
         log.warning(f"Notice: {prepared.experiment.about('stop', NO_STOP)}")
     with Training(prepared, path, interrupts, resuming=resume, address=address) as training:
-        with Progress(stop, envs_run_here=not settings.num_env_runners) as progress:
+        with Progress(settings, stop) as progress:
             while not training.finished:
                 training.with_driver(lambda driver: driver.step(progress.offer))
-            progress.show(training.last_result, last=True)
+            progress.show_last(training.last_result)
 
         bottleneck = training.bottleneck()
         if bottleneck:

@@ -94,8 +94,10 @@ class Training:
                 log.warning(f"Notice: {key} was {old}, and is now {new}.")
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         with self._run_resources, self._pipeline_resources:
+            if self._driver and self.has_stepped and error_type is None:
+                self._driver.warn_if_no_update()
             if not (self.saves_at_exit and self.has_stepped and not self.directory.was_deleted):
                 return
             checkpoint = self.save_last_state()

@@ -14,7 +14,7 @@ from making import DETERMINISTIC, SOFT, cli, experiment, newest, plan_for, resul
 from tensorboardX.proto.event_pb2 import Event
 
 import headrace
-from headrace.configs.result_keys import METRICS
+from headrace.configs.result_keys import EPSILON, LEARNING_RATES, METRICS
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.core.messages import RunStats
 from headrace.run.reporting.bottleneck import time_shares, verdict
@@ -38,7 +38,7 @@ def test_the_run_directory_holds_the_same_results_three_ways(finished):
     assert json.loads((finished.path / "params.json").read_text())["n_step"] == 3
 
     table = list(csv.DictReader((finished.path / "progress.csv").read_text().splitlines()))
-    assert set(table[0]) == {*METRICS, "learners/loss", "learners/q_mean"}
+    assert set(table[0]) == {*METRICS, "learners/loss", "learners/q_mean", EPSILON, LEARNING_RATES["lr"]}
     assert [float(line["replay/ratio"]) for line in table] == [row["replay"]["ratio"] for row in rows]
 
     data, events = next(finished.path.glob("events.out.tfevents.*")).read_bytes(), []

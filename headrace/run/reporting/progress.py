@@ -1,6 +1,7 @@
 """Prints a run's messages and progress to stderr. Progress is one live line on a terminal, and else plain lines."""
 
 import logging
+import math
 import sys
 import time
 from collections import deque
@@ -13,12 +14,16 @@ from rich.live import Live
 from rich.text import Text
 
 from headrace.configs import result_keys
+from headrace.configs.schema.common import Settings
 from headrace.core.streams import open_missing_streams
+from headrace.run.reporting.bottleneck import verdict
+from headrace.run.reporting.progress_line import Pace, Status, format_duration, legend, progress_line
 from headrace.run.reporting.results import FlatResult
 
 LIVE_EVERY_S = 0.25
 PLAIN_EVERY_S = 5.0
 RATE_WINDOW_S = 5.0
+ADVISE_AFTER_S = 10.0  # This counts from the first measurement of where the time goes.
 BACKDATE_S = 0.001  # Any short time will do; see `_backdated`.
 
 # These keys grow steadily, so the time left until a stop condition on them can be estimated.
@@ -28,10 +33,13 @@ log = logging.getLogger("headrace")
 
 
 class Progress:
-    """Shows a run's time, env steps, return, speed and replay ratio, and an estimate of the time that is left."""
+    """Keeps a run's progress line up to date, and measures the rates and the time left that it shows."""
 
-    def __init__(self, stop: dict[str, float], envs_run_here: bool) -> None:
+    def __init__(self, settings: Settings, stop: dict[str, float]) -> None:
+        self._settings = settings
         self._stop = stop
+        self._was_warming_up = False
+        self._advise_at_s: float | None = None
         # Rates are measured from the oldest of these results to the newest.
         self._history: deque[FlatResult] = deque(maxlen=round(RATE_WINDOW_S / LIVE_EVERY_S))
         self._updated_at = -PLAIN_EVERY_S
@@ -43,7 +51,7 @@ class Progress:
                 console=self._console,
                 auto_refresh=False,
                 # An env in this process may stop at a breakpoint, and the debugger needs the terminal as it is.
-                redirect_stdout=not envs_run_here and sys.stdout.isatty(),
+                redirect_stdout=settings.num_env_runners > 0 and sys.stdout.isatty(),
                 redirect_stderr=True,
             )
 
@@ -58,43 +66,71 @@ class Progress:
             with suppress(OSError):
                 self._live.stop()
 
-    def offer(self, make_result: Callable[[], FlatResult]) -> None:
-        """Shows the result that `make_result` returns, but calls it only if the display is due for an update."""
-        if time.monotonic() - self._updated_at >= LIVE_EVERY_S:
-            self.show(make_result())
+    def offer(self, make_status: Callable[[], Status]) -> None:
+        """Shows the status that `make_status` returns, but calls it only if the display is due for an update."""
+        if time.monotonic() - self._updated_at < LIVE_EVERY_S:
+            return
+        status = make_status()
+        if not self._history:
+            log.info(legend(self._settings))
+        self._advise(status)
+        self._show(status, last=False)
 
-    def show(self, result: FlatResult, last: bool = False) -> None:
-        """Updates the live line, or prints a plain one if that is due. The run's `last` result is always printed."""
+    def show_last(self, result: FlatResult) -> None:
+        """Shows the run's last result, whenever the one before was shown."""
+        self._show(Status(result), last=True)
+
+    def _advise(self, status: Status) -> None:
+        """Says once, while there is still time to act on it, where the run's time goes."""
+        if status.time_shares is None:
+            return
+        time_s = status.result[result_keys.TIME]
+        if self._advise_at_s is None:
+            self._advise_at_s = time_s + ADVISE_AFTER_S
+        if time_s >= self._advise_at_s:
+            self._advise_at_s = math.inf
+            log.info(verdict(status.time_shares, self._settings, heading="So far, time at work"))
+
+    def _show(self, status: Status, last: bool) -> None:
+        """Updates the live line, or prints a plain one if that is due."""
         now = time.monotonic()
         self._updated_at = now
+        self._remember(status)
+        if self._live:
+            with suppress(OSError):
+                self._live.update(Text(self._line(status, last, self._console.width - 1)), refresh=True)
+        elif last or now - self._printed_at >= PLAIN_EVERY_S:
+            self._printed_at = now
+            log.info(self._line(status, last))
+
+    def _remember(self, status: Status) -> None:
+        result = status.result
         if not self._history or result[result_keys.TIME] < self._history[-1][result_keys.TIME]:
             # The run has just started, or has gone back to a checkpoint.
             self._history.clear()
             self._history.append(_backdated(result))
+        elif self._was_warming_up and status.warm_up_end is None:
+            # Steps are much faster in warm-up, so the rates start afresh from its last result.
+            self._history = deque([self._history[-1]], self._history.maxlen)
+        self._was_warming_up = status.warm_up_end is not None
         self._history.append(result)
-        if self._live:
-            with suppress(OSError):
-                self._live.update(Text(self._line(last)[: self._console.width - 1]), refresh=True)
-        elif last or now - self._printed_at >= PLAIN_EVERY_S:
-            self._printed_at = now
-            log.info(self._line(last))
 
-    def _line(self, last: bool) -> str:
-        result = self._history[-1]
-        parts = [
-            _format_duration(result[result_keys.TIME]),
-            f"{result[result_keys.STEPS]:,} steps",
-            f"return {_format_number(result[result_keys.RETURN])}",
-            f"{self._rate(result_keys.STEPS):,.0f} steps/s",
-            f"{self._rate(result_keys.UPDATES):,.0f} updates/s",
-            f"ratio {_format_number(result['replay/ratio'])}",
-        ]
+    def _line(self, status: Status, last: bool, width: int | None = None) -> str:
+        pace = Pace(
+            self._rate(result_keys.STEPS), self._rate(result_keys.UPDATES), None if last else self._left(status)
+        )
+        return progress_line(status, pace, self._settings, width)
+
+    def _left(self, status: Status) -> str | None:
+        """Returns the time until a stop condition, with < or > if it is only a bound, or None if it is unknown."""
         predictable = [key for key in _STEADY_KEYS if key in self._stop and self._rate(key)]
-        if predictable and not last:
-            left_s = min((self._stop[key] - result[key]) / self._rate(key) for key in predictable)
-            at_most = "<" if len(predictable) < len(self._stop) else ""  # Another condition may stop the run sooner.
-            parts.append(f"{at_most}{_format_duration(left_s)} left")
-        return "  ".join(parts)
+        may_stop_sooner = len(predictable) < len(self._stop)
+        will_slow_down = status.warm_up_end is not None and predictable != [result_keys.TIME]
+        if not predictable or (may_stop_sooner and will_slow_down):
+            return None
+        left_s = min((self._stop[key] - status.result[key]) / self._rate(key) for key in predictable)
+        bound = "<" if may_stop_sooner else ">" if will_slow_down else ""
+        return bound + format_duration(left_s)
 
     def _rate(self, key: str) -> float:
         """Returns by how much this key has lately grown in a second."""
@@ -146,15 +182,3 @@ def _backdated(result: FlatResult) -> FlatResult:
         result_keys.UPDATES: result["learners/num_updates_per_s"] or 0,
     }
     return result | {key: result[key] - BACKDATE_S * rate for key, rate in rates.items()}
-
-
-def _format_number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
-def _format_duration(seconds: float) -> str:
-    minutes, seconds = divmod(max(0, round(seconds)), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -1,0 +1,80 @@
+"""Warns when the learner's Q-values have outgrown every return that its rewards could add up to."""
+
+import logging
+import math
+
+from headrace.configs.schema.algorithms import ALGORITHMS, SACSettings
+from headrace.configs.schema.common import Settings
+from headrace.core.messages import RunStats
+from headrace.core.return_bounds import is_undiscounted
+from headrace.core.specs import Specs
+
+# A healthy network overshoots too. So Q-values may leave the range by the size of its larger end, and by at least this.
+MIN_MARGIN = 1.0
+
+log = logging.getLogger("headrace")
+
+
+class QValueWatch:
+    """Compares the mean Q-value with the range of possible returns, and warns once if it is far outside."""
+
+    def __init__(self, settings: Settings, specs: Specs) -> None:
+        self._settings = settings
+        # The user's own algorithm or augmentation may change the rewards, or mean something else by `q_mean`.
+        self._is_watching = settings.run in ALGORITHMS and "augmentation" not in settings.own_code
+        self._longest_episode = 0
+        # SAC's target adds alpha x entropy to each step's reward. These are the least and the most that this has been.
+        self._max_entropy = math.log(specs.action.size) if specs.action.discrete else specs.action.size * math.log(2)
+        self._lowest_bonus = 0.0
+        self._highest_bonus = settings.initial_alpha * self._max_entropy if isinstance(settings, SACSettings) else 0.0
+
+    def note(self, stats: RunStats) -> None:
+        """Checks the learner's latest block."""
+        q_mean = stats.metrics.get("q_mean")
+        if not self._is_watching or q_mean is None or stats.first_q_mean is None:
+            return
+        possible = self._possible_returns(stats)
+        if possible is None:
+            return
+        # Q-values may start outside the range: by chance, or as networks that were trained on other rewards.
+        lowest = min(possible[0], stats.first_q_mean)
+        highest = max(possible[1], stats.first_q_mean)
+        margin = max(abs(lowest), abs(highest), MIN_MARGIN)
+        if not lowest - margin <= q_mean <= highest + margin:
+            self._is_watching = False
+            log.warning(
+                f"Notice: the mean Q-value is {q_mean:.4g} at env step {stats.env_steps:,}, but the rewards so far "
+                f"allow only returns from {possible[0]:.4g} to {possible[1]:.4g}. {self._advice()}"
+            )
+
+    def _possible_returns(self, stats: RunStats) -> tuple[float, float] | None:
+        """Returns the lowest and the highest return, with the entropy bonus, or None if nothing bounds them yet."""
+        alpha = stats.metrics.get("alpha") or 0.0
+        self._lowest_bonus = min(self._lowest_bonus, alpha * (stats.metrics.get("entropy") or 0.0))
+        self._highest_bonus = max(self._highest_bonus, alpha * self._max_entropy)
+        if stats.return_bounds is None:
+            return None
+        lowest, highest = stats.return_bounds
+        gamma = self._settings.gamma
+        if is_undiscounted(gamma):
+            self._longest_episode = max([self._longest_episode, *(length for _, length in stats.recent_episodes)])
+            if not self._longest_episode:
+                return None
+            horizon: float = self._longest_episode
+            lowest = min(lowest, lowest * horizon)
+            highest = max(highest, highest * horizon)
+        else:
+            horizon = gamma / (1 - gamma)
+        return lowest + self._lowest_bonus * horizon, highest + self._highest_bonus * horizon
+
+    def _advice(self) -> str:
+        settings = self._settings
+        if is_undiscounted(settings.gamma):
+            return "With gamma: 1, values can grow for ever, since a time limit does not end the return. Lower gamma."
+        remedies = ["lower the learning rate"]
+        if settings.has_target_networks:
+            remedies.append("raise target_network_update_freq" if settings.tau == 1 else "lower tau")
+        remedies += [f"set {key}: true" for key in ("double_q", "twin_q") if getattr(settings, key, None) is False]
+        if settings.observation_filter == "NoFilter":
+            remedies.append("set observation_filter: MeanStdFilter if observations are large")
+        return f"The Q-values are diverging: {', or '.join(remedies)}."
