@@ -242,6 +242,8 @@ class RunStats:
     metrics: dict[str, float | None] = field(default_factory=dict)  # of the learner's last block
     first_q_mean: float | None = None  # of its first block since the run started or resumed
     return_bounds: ReturnBounds | None = None  # of all its blocks since then
+    highest_alpha: float = 0.0  # of SAC in those blocks
+    lowest_entropy_bonus: float = 0.0  # alpha x entropy, which for continuous actions has no floor
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # busy time, by activity
     waited_s: float = 0.0  # by the learner, for data
     compilations: int = 0

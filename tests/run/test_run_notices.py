@@ -52,26 +52,24 @@ BONUS = 2 * math.log(2) * 99  # of a uniform policy over two dimensions, with an
 
 
 @pytest.mark.parametrize(
-    ("run", "keys", "totals", "metrics", "allowed", "too_far"),
+    ("run", "keys", "totals", "allowed", "too_far"),
     [
-        ("DQN", {}, {}, {}, 199, 201),
-        ("DQN", {}, {}, {}, -99, -101),
-        ("DQN", {}, {"return_bounds": (0, 0)}, {}, 0.9, 1.1),
-        ("DQN", {}, {"first_q_mean": 5000}, {}, 9000, 11_000),
-        ("DQN", {"gamma": 1}, {"return_bounds": (1, 1), "recent_episodes": [(9, 9), (30, 30)]}, {}, 59, 61),
-        ("SAC", {}, {}, {"alpha": 0.01, "entropy": 1}, 2 * (100 + BONUS) - 1, 2 * (100 + BONUS) + 1),
-        ("SAC", {}, {}, {"alpha": 10, "entropy": 1}, 2 * (100 + 10 * BONUS) - 1, 2 * (100 + 10 * BONUS) + 1),
-        ("SAC", {}, {}, {"alpha": 1, "entropy": -10}, -1970, -1990),
+        ("DQN", {}, {}, 199, 201),
+        ("DQN", {}, {}, -99, -101),
+        ("DQN", {}, {"return_bounds": (0, 0)}, 0.9, 1.1),
+        ("DQN", {}, {"first_q_mean": 5000}, 9000, 11_000),
+        ("DQN", {"gamma": 1}, {"return_bounds": (1, 1), "recent_episodes": [(9, 9), (30, 30)]}, 59, 61),
+        ("SAC", {}, {"highest_alpha": 10}, 2 * (100 + 10 * BONUS) - 1, 2 * (100 + 10 * BONUS) + 1),
+        ("SAC", {}, {"highest_alpha": 1, "lowest_entropy_bonus": -10}, -1970, -1990),
     ],
 )
-def test_the_warning_comes_once_and_only_far_beyond_the_possible(run, keys, totals, metrics, allowed, too_far, caplog):
+def test_the_warning_comes_once_and_only_far_beyond_the_possible(run, keys, totals, allowed, too_far, caplog):
     plan = plan_for(run, **keys)
     watch = QValueWatch(plan.settings, plan.specs)
+    totals = {"first_q_mean": 0, "return_bounds": (1, 100)} | totals
     warnings = []
     for q_mean in (allowed, too_far, too_far):
-        watch.note(
-            RunStats(metrics=metrics | {"q_mean": q_mean}, **{"first_q_mean": 0, "return_bounds": (1, 100)} | totals)
-        )
+        watch.note(RunStats(metrics={"q_mean": q_mean}, **totals))
         warnings.append(caplog.text.count(DIVERGING))
     assert warnings == [0, 1, 1]
 
@@ -89,6 +87,8 @@ def test_a_run_warns_if_its_values_bootstrap_without_end(gamma, diverges, capsys
 def test_sacs_entropy_bonus_is_no_divergence(capsys):
     env = {"continuous": True, "reward": 0.0}
     keys = {"gamma": 0.9, "initial_alpha": 2, "alpha_lr": 0, "critic_lr": 0.01, "tau": 0.1, "training_intensity": 32}
-    result = headrace.train(experiment("SAC", "ledger:Constant", env_config=env, **keys))
-    assert result.metrics["learners"]["q_mean"] > 5  # all of it from the bonus
+    run = headrace.train(experiment("SAC", "ledger:Constant", 1200, env_config=env, **keys)).path
+    q_means = headrace.load_results(run)["learners/q_mean"]
+    # The rewards are 0. The entropy is far below 0 at first, and later near its highest.
+    assert q_means.min() < -5 < 5 < q_means.max()
     assert DIVERGING not in capsys.readouterr().err

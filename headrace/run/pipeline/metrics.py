@@ -46,6 +46,10 @@ class RunMetrics:
             totals.first_q_mean = result.metrics.get("q_mean")
         if result.return_bounds:
             totals.return_bounds = widened(totals.return_bounds, result.return_bounds)
+        if alpha := result.metrics.get("alpha"):
+            bonus = alpha * (result.metrics.get("entropy") or 0.0)
+            totals.highest_alpha = max(totals.highest_alpha, alpha)
+            totals.lowest_entropy_bonus = min(totals.lowest_entropy_bonus, bonus)
         totals.compilations = result.compilations
         totals.waited_s += result.waited_s
         totals.seconds["update"] += result.busy_s

@@ -3,7 +3,7 @@
 import logging
 import math
 
-from headrace.configs.schema.algorithms import ALGORITHMS, SACSettings
+from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
 from headrace.core.messages import RunStats
 from headrace.core.return_bounds import is_undiscounted
@@ -23,10 +23,8 @@ class QValueWatch:
         # The user's own algorithm or augmentation may change the rewards, or mean something else by `q_mean`.
         self._is_watching = settings.run in ALGORITHMS and "augmentation" not in settings.own_code
         self._longest_episode = 0
-        # SAC's target adds alpha x entropy to each step's reward. These are the least and the most that this has been.
+        # A uniform policy has the highest entropy. Continuous actions lie in [-1, 1].
         self._max_entropy = math.log(specs.action.size) if specs.action.discrete else specs.action.size * math.log(2)
-        self._lowest_bonus = 0.0
-        self._highest_bonus = settings.initial_alpha * self._max_entropy if isinstance(settings, SACSettings) else 0.0
 
     def note(self, stats: RunStats) -> None:
         """Checks the learner's latest block."""
@@ -49,9 +47,6 @@ class QValueWatch:
 
     def _possible_returns(self, stats: RunStats) -> tuple[float, float] | None:
         """Returns the lowest and the highest return, with the entropy bonus, or None if nothing bounds them yet."""
-        alpha = stats.metrics.get("alpha") or 0.0
-        self._lowest_bonus = min(self._lowest_bonus, alpha * (stats.metrics.get("entropy") or 0.0))
-        self._highest_bonus = max(self._highest_bonus, alpha * self._max_entropy)
         if stats.return_bounds is None:
             return None
         lowest, highest = stats.return_bounds
@@ -65,7 +60,9 @@ class QValueWatch:
             highest = max(highest, highest * horizon)
         else:
             horizon = gamma / (1 - gamma)
-        return lowest + self._lowest_bonus * horizon, highest + self._highest_bonus * horizon
+        # SAC's target adds alpha x entropy to the reward of each later step.
+        highest_bonus = stats.highest_alpha * self._max_entropy
+        return lowest + stats.lowest_entropy_bonus * horizon, highest + highest_bonus * horizon
 
     def _advice(self) -> str:
         settings = self._settings
