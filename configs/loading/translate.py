@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from headrace.configs.diagnostics import Diagnostics, Origin, Origins, complaint, dotted, origin_of
 from headrace.configs.loading.entries import Entries, Layer, matches, path_of
 from headrace.configs.loading.files import KeyPath
-from headrace.configs.rllib import known_keys, legacy
+from headrace.configs.rllib import initializers, known_keys, legacy
 from headrace.configs.sb3.known_keys import answer_to
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.combinations import check_combinations
@@ -32,6 +32,7 @@ _FREE_FORM_KEYS = (
     "custom_resources_per_env_runner",
     "augmentation_config",
     "info_metrics",
+    "initializers",
 )
 _MAX_VALUE_LENGTH = 60  # A message shows this many characters of a value.
 
@@ -105,6 +106,8 @@ def _newest_name(settings_class: type[Settings], path: KeyPath) -> KeyPath:
     known = keys_of(settings_class)
     if path in known:
         return path
+    if path[0] in _MODEL_SECTIONS and len(path) == 2 and (inner := initializers.path_within_section(path[1])):
+        return (path[0], *inner)
     in_critics = ("q_model_config", *path[1:])
     if path[0] in ("model", "model_config") and "fusionnet" in str(path[-1]) and in_critics in known:
         return in_critics
@@ -131,6 +134,8 @@ def _handle_outside_schema(
     settings_class: type[Settings], diagnostics: Diagnostics, path: KeyPath, value: Any, origin: Origin
 ) -> bool:
     """Drops a key that the schema should not see, with a notice or an error if it needs one, and returns True if so."""
+    if path[1:2] == ("initializers",) and path[0] in _MODEL_SECTIONS:
+        return value is None or value == {} or not settings_class.imported
     if _is_free_form(path):
         return False
     name = _listed_name(path)

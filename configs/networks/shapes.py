@@ -9,7 +9,7 @@ from headrace.configs.schema.sections import CriticSettings, EncoderSettings, Ne
 if TYPE_CHECKING:
     from headrace.core.specs import LeafSpec, Specs
 
-ENCODER_KEYS = tuple(EncoderSettings.model_fields)
+ENCODER_KEYS = tuple(key for key in EncoderSettings.model_fields if key != "initializers")
 _UNSET: tuple[object, ...] = (None, {}, "auto")
 _LARGEST_LAST_KERNEL = 11
 
@@ -53,8 +53,9 @@ def inherits(network: EncoderSettings, key: str) -> bool:
 
 
 def with_model(network: Network, settings: HasModelEncoder) -> Network:
-    """Returns a network's section with `model`'s value for each encoder key that it leaves unset."""
+    """Returns a network's section with `model`'s value for each encoder key and initialiser that it leaves unset."""
     inherited = {key: getattr(settings.model, key) for key in ENCODER_KEYS if inherits(network, key)}
+    inherited["initializers"] = settings.model.initializers | network.initializers
     return network.model_copy(update=inherited)
 
 

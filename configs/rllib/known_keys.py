@@ -82,7 +82,6 @@ WITHOUT_EFFECT: dict[str, str] = {
     "a network always ends in a linear layer": "model.no_final_linear",
     "only the critics of SAC, TQC and CrossQ have a fusion network": """
         model.fusionnet_hiddens model.fusionnet_activation""",
-    "a fusion network is built and initialised as all other layers are": "model.fusionnet_*",
     "time limits always bootstrap": "soft_horizon no_done_at_end",
     "actions are always within their bounds": "clip_actions",
     "replay stores each frame once, uncompressed": "compress_observations",
@@ -96,7 +95,7 @@ WITHOUT_EFFECT: dict[str, str] = {
         model.log_std_clip_param model.state_shape replay_buffer_config.prioritized_replay num_epochs minibatch_size
         shuffle_batch_per_epoch num_sgd_iter categorical_distribution_temperature optimizer.debug optimizer_class""",
     "it tunes a feature that is off": """
-        model.max_seq_len model.lstm_* model.attention_* model._time_major input_?* offline_*
+        model.max_seq_len model.lstm_* model.attention_* model._time_major model.conv_transpose_* input_?* offline_*
         *_offline_eval_* *_per_eval_runner dataset_num_iters_* prelearner_* materialize_* map_batches_kwargs
         iter_batches_kwargs actions_in_input_normalized postprocess_inputs shuffle_buffer_size ignore_final_observation
         off_policy_estimation_methods ope_* policy_map_* policy_mapping_fn policies_to_train policy_states_*
@@ -156,9 +155,8 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
         "Put that code in a wrapper, under env_wrappers.",
         _OFF,
     ),
-    "model.*_bias_initializer": ("Biases start at zero.", (None, "zeros", "zeros_")),
     "model.num_framestacks": ("Use frame_stack.", ("auto",)),
-    "model.*_initializer model.*_initializer_* model.*_use_layernorm model.custom_action_dist *rl_module_spec": (
+    "model.*_use_layernorm model.custom_action_dist *rl_module_spec": (
         "Use model.custom_model for a network of your own.",
         _OFF,
     ),

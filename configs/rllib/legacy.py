@@ -8,9 +8,9 @@ from typing import Any, Literal
 from headrace.configs.diagnostics import Diagnostics, Origin
 from headrace.configs.loading.entries import DEFAULT_RANK, Entries, Entry, Layer
 from headrace.configs.rllib import legacy_exploration
+from headrace.configs.rllib.initializers import check_initializers
 from headrace.configs.schema.algorithms import DDPGSettings, DQNSettings, QSettings, SACSettings
 from headrace.configs.schema.common import Settings
-from headrace.configs.schema.sections import NetworkSettings
 from headrace.configs.schema.values import PRIORITIZED_BUFFERS, UNIFORM_BUFFERS, Count, NonNegative, PositiveCount
 
 # A dump is a params.json, in which a run has written every key. A config with this many keys is taken for RLlib's.
@@ -20,6 +20,7 @@ KEYS_OF_OUR_DUMP = {"action_mask_key", "max_policy_lag", "resource_timeout_s", "
 MIN_KEYS_OF_OUR_EARLY_DUMPS = 50
 
 _SAC_NETWORKS = ("q_model_config", "policy_model_config")
+_KEYS_OF_EVERY_NETWORK = {"conv_activation", "fcnet_hiddens", "post_fcnet_hiddens", "custom_model_config"}
 
 # `rewrite` reads these keys, which are not in the schema.
 KEYS = [
@@ -46,6 +47,7 @@ KEYS = [
 def rewrite(entries: Entries, kind: type[Settings]) -> None:
     """Replaces the older keys among the entries with keys of the settings class `kind`."""
     _rewrite_model_config(entries, kind)
+    check_initializers(entries)
     _rewrite_superseded_keys(entries)
     _rewrite_per_learner_keys(entries)
     _rewrite_prioritized_replay(entries, kind)
@@ -114,7 +116,7 @@ def with_unset_conv_activations(config: dict[str, Any]) -> dict[str, Any]:
     """
     updated = dict(config)
     for name, section in config.items():
-        is_network = isinstance(section, dict) and section.keys() >= NetworkSettings.model_fields.keys()
+        is_network = isinstance(section, dict) and section.keys() >= _KEYS_OF_EVERY_NETWORK
         if is_network and name != "model" and section["conv_activation"] == "relu":
             updated[name] = section | {"conv_activation": "auto"}
     return updated
@@ -141,7 +143,7 @@ def _rewrite_model_config(entries: Entries, settings_type: type[Settings]) -> No
                 continue
         if keys:
             keys = (str(keys[0]).replace("head_fcnet", "post_fcnet"), *keys[1:])
-        is_for_each_network = issubclass(settings_type, SACSettings) and "fcnet" in str(path[-1])
+        is_for_each_network = issubclass(settings_type, SACSettings) and bool(keys) and "fcnet" in keys[0]
         sections = _SAC_NETWORKS if is_for_each_network else ("model",)
         for section in sections:
             entries.put((section, *keys), entry)

@@ -12,11 +12,13 @@ from headrace.configs.diagnostics import Origins
 from headrace.configs.loading.entries import path_of
 from headrace.configs.loading.files import KeyPath
 from headrace.configs.networks.images import misfits
+from headrace.configs.networks.shapes import dense_stacks, with_model
 from headrace.configs.rllib.legacy import KEYS_OF_OUR_DUMP
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.initializers import TARGETS
 from headrace.configs.schema.rules import Inactive, under
-from headrace.configs.schema.sections import CriticSettings, NetworkSettings, NoiseExploration
+from headrace.configs.schema.sections import CriticSettings, EncoderSettings, NetworkSettings, NoiseExploration
 
 if TYPE_CHECKING:
     from headrace.core.specs import Specs
@@ -91,6 +93,7 @@ def for_env(settings: Settings, specs: "Specs", is_atari: bool) -> Iterator[Inac
     if settings.run in ALGORITHMS:
         yield from _network_keys_for(settings, specs)
         yield from settings.inactive_network_keys_for(specs)
+        yield from _initializer_keys_for(settings, specs)
 
 
 def _shared_keys(settings: Settings) -> Iterator[Inactive]:
@@ -181,6 +184,27 @@ def _network_keys_for(settings: Settings, specs: "Specs") -> Iterator[Inactive]:
             yield Inactive(under(name, _FCNET_KEYS), "on images. post_fcnet_hiddens adds layers after the convolutions")
 
 
+def _initializer_keys_for(settings: Settings, specs: "Specs") -> Iterator[Inactive]:
+    """Yields the initialisers of layers that no network has."""
+    networks = _network_sections(settings)
+    has_images = any(leaf.image_axes for leaf in specs.leaves)
+    for name, section in settings:
+        if not (isinstance(section, EncoderSettings) and section.initializers):
+            continue
+        built = {"post_fcnet"} if networks else {"post_fcnet", "fcnet"}  # DDPG's layers are not in a section.
+        for network in [section] if name in networks else list(networks.values()) or [section]:
+            network = with_model(network, settings)  # type: ignore[arg-type]
+            if has_images and not network.custom_model:
+                built.add("conv")
+            if isinstance(network, NetworkSettings):
+                takes_action = isinstance(network, CriticSettings) and not specs.action.discrete
+                built |= {stack.name for stack in dense_stacks(network, specs, takes_action) if stack.widths}
+        for target in TARGETS:
+            stack = target.rpartition("_")[0]
+            if stack not in built:
+                yield Inactive(f"{name}.initializers.{target}.name", f"since there are no {stack} layers")
+
+
 def _network_sections(settings: Settings) -> dict[str, NetworkSettings]:
     return {name: section for name, section in settings if isinstance(section, NetworkSettings)}
 
@@ -193,7 +217,8 @@ def _has_custom_model(settings: Settings, section: NetworkSettings) -> bool:
 def _value_at(values: Any, path: KeyPath) -> Any:
     """Returns the value of a nested key, or None if there is no such key."""
     for key in path:
-        values = getattr(values, key.removeprefix("_"), None)  # The key `_fake_gpus` is the field `fake_gpus`.
+        # The key `_fake_gpus` is the field `fake_gpus`.
+        values = values.get(key) if isinstance(values, dict) else getattr(values, key.removeprefix("_"), None)
     return values
 
 

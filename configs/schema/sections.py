@@ -6,8 +6,9 @@ The string under each key is its entry in the config reference.
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from headrace.configs.schema.initializers import checked_initializers
 from headrace.configs.schema.intervals import IntervalValue
 from headrace.configs.schema.rules import Inactive, under
 from headrace.configs.schema.values import (
@@ -75,6 +76,9 @@ class EncoderSettings(Section):
     """A Flax module of your own that turns observations into features, as `module:Name`."""
     custom_model_config: dict[str, Any] = {}
     """The keyword arguments of `custom_model`."""
+    initializers: Annotated[dict[str, Any], AfterValidator(checked_initializers)] = {}
+    """How the [first weights](rllib.md#initial-weights) are drawn, as in `{fcnet_kernel: {name: orthogonal, gain:
+    2}}`. RLlib's `*_initializer` keys are read into it. Those in `model` apply to every network."""
 
 
 class NetworkSettings(EncoderSettings):

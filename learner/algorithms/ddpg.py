@@ -33,6 +33,7 @@ from headrace.learner.algorithms.base import Clock
 from headrace.learner.algorithms.optimizer import LossOutput, OptimizerFactory, sync_target
 from headrace.learner.networks.actor_critic import Actor, Critics
 from headrace.learner.networks.encoders import Body, blank_observation
+from headrace.learner.networks.initializers import LayerInit
 from headrace.learner.networks.layers import ModuleFactory, Network
 from headrace.learner.types import Metrics, Observation, OptState, PRNGKey, Variables
 
@@ -72,8 +73,9 @@ class DDPG:
         actor_model, critic_model = _network_settings(settings)
         shared_encoder = critic_model if settings.model.share_encoder else None
         num_critics = 2 if settings.twin_q else 1
+        head_init = LayerInit.of(settings.model, "post_fcnet")
         self.actor = Network(
-            Actor(specs, actor_model, specs.action.size, shared_encoder, make_body, settings.actor_obs_keys)
+            Actor(specs, actor_model, specs.action.size, shared_encoder, make_body, settings.actor_obs_keys, head_init)
         )
         self.critics = Network(
             Critics(specs, critic_model, num_critics, make_body=make_body, obs_keys=settings.critic_obs_keys)
@@ -188,11 +190,14 @@ class TD3(DDPG):
 
 def _network_settings(settings: DDPGSettings) -> tuple[NetworkSettings, NetworkSettings]:
     """Returns the layers of the actor and of a critic, from DDPG's flat config keys."""
-    # The actor's layers go under `post_fcnet`, because `fcnet` is left out after convolutions.
+    # The actor's layers go under `post_fcnet`, because `fcnet` is left out after convolutions. They still
+    # take the initialisers of `fcnet`.
     actor = NetworkSettings(
         fcnet_hiddens=[],
         post_fcnet_hiddens=settings.actor_hiddens,
         post_fcnet_activation=settings.actor_hidden_activation,
     )
     critic = NetworkSettings(fcnet_hiddens=settings.critic_hiddens, fcnet_activation=settings.critic_hidden_activation)
-    return with_model(actor, settings), with_model(critic, settings)
+    chosen = settings.model.initializers
+    for_actor = chosen | {f"post_{target}": chosen.get(target) for target in ("fcnet_kernel", "fcnet_bias")}
+    return with_model(actor, settings).model_copy(update={"initializers": for_actor}), with_model(critic, settings)

@@ -31,6 +31,7 @@ from headrace.learner.algorithms import losses
 from headrace.learner.algorithms.discrete_actions import legal_only, select_by_action
 from headrace.learner.algorithms.simple_q import SimpleQ
 from headrace.learner.networks.encoders import Body, Encoder
+from headrace.learner.networks.initializers import LayerInit
 from headrace.learner.networks.layers import MLP
 from headrace.learner.types import Observation, PRNGKey, Variables
 
@@ -52,7 +53,8 @@ class QNetwork(nn.Module):
 
         def head(name: str, size: int) -> jax.Array:
             sigma0 = settings.sigma0 if settings.noisy else None
-            outputs = MLP(settings.hiddens, "relu", size * settings.num_atoms, sigma0, name=name)(features)
+            layer_init = LayerInit.of(settings.model, "post_fcnet")
+            outputs = MLP(settings.hiddens, "relu", size * settings.num_atoms, sigma0, layer_init, name=name)(features)
             return outputs.reshape(-1, size, settings.num_atoms) if settings.num_atoms > 1 else outputs
 
         advantage = head("advantage", self.specs.action.size)

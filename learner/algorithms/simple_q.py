@@ -22,7 +22,7 @@ from headrace.learner.algorithms.base import Clock
 from headrace.learner.algorithms.discrete_actions import legal_only, select_by_action
 from headrace.learner.algorithms.optimizer import Adam, LossOutput, sync_target
 from headrace.learner.networks.encoders import Body, Encoder, blank_observation
-from headrace.learner.networks.layers import MLP, ModuleFactory, Network
+from headrace.learner.networks.layers import ModuleFactory, Network, output_layer
 from headrace.learner.types import Metrics, Observation, OptState, PRNGKey, Variables
 
 
@@ -36,7 +36,7 @@ class SimpleQNetwork(nn.Module):
     def __call__(self, obs: Observation, training: bool) -> jax.Array:
         features = Encoder(self.specs, self.settings.model, name="encoder")(obs, training)
         features = Body(self.specs, self.settings.model, name="body")(features)
-        return MLP((), "linear", self.specs.action.size, name="head")(features)
+        return output_layer(self.settings.model, self.specs.action.size, name="head")(features)
 
 
 class State(NamedTuple):

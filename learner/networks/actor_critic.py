@@ -8,7 +8,8 @@ from headrace.configs.networks.obs_keys import ObsKeys, seen_leaves, seen_specs
 from headrace.configs.schema.sections import EncoderSettings, NetworkSettings
 from headrace.core.specs import Specs
 from headrace.learner.networks.encoders import Body, Encoder
-from headrace.learner.networks.layers import MLP, ModuleFactory
+from headrace.learner.networks.initializers import LayerInit
+from headrace.learner.networks.layers import MLP, ModuleFactory, output_layer
 from headrace.learner.types import Observation
 
 
@@ -21,6 +22,7 @@ class Actor(nn.Module):
     shared_encoder: EncoderSettings | None = None  # the settings of the critics' encoder, if the actor uses that one
     make_body: ModuleFactory = Body
     obs_keys: ObsKeys = None  # the parts of a Dict observation that it sees; it is called with all of them
+    head_init: LayerInit | None = None  # for the last layer, in place of the initialisers of `post_fcnet`
 
     @nn.compact
     def __call__(self, obs: Observation, training: bool) -> jax.Array:
@@ -32,7 +34,8 @@ class Actor(nn.Module):
         else:
             features = Encoder(specs, self.settings, name="encoder")(obs, training)
         features = self.make_body(specs, self.settings, name="body")(features, None, training)
-        return MLP((), "linear", self.outputs, name="head")(features)
+        head_init = self.head_init or LayerInit.of(self.settings, "post_fcnet")
+        return MLP((), "linear", self.outputs, layer_init=head_init, name="head")(features)
 
 
 class Critics(nn.Module):
@@ -53,7 +56,7 @@ class Critics(nn.Module):
         outputs = []
         for index in range(self.count):
             body = self.make_body(specs, self.settings, name=f"body{index}")
-            head = MLP((), "linear", self.outputs, name=f"head{index}")
+            head = output_layer(self.settings, self.outputs, name=f"head{index}")
             outputs.append(head(body(features, action, training)))
         return jnp.stack(outputs)
 

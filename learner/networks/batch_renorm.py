@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from headrace.learner.networks.encoders import Body
+from headrace.learner.networks.initializers import LayerInit
 from headrace.learner.networks.layers import MLP
 
 NORM_EPS = 1e-3
@@ -67,6 +68,7 @@ class RenormalisedBody(Body):
             features = jnp.concatenate([features, action], axis=-1)
         features = make_norm()(features, training)
         for stack in self.stacks(action):
+            layer_init = LayerInit.of(self.settings, stack.name)
             for width in stack.widths:
-                features = make_norm()(MLP([width], stack.activation)(features), training)
+                features = make_norm()(MLP([width], stack.activation, layer_init=layer_init)(features), training)
         return features

@@ -12,7 +12,8 @@ from headrace.configs.networks.shapes import DenseStack, convolutions, dense_sta
 from headrace.configs.schema.sections import EncoderSettings, NetworkSettings
 from headrace.core import imports
 from headrace.core.specs import LeafSpec, Specs
-from headrace.learner.networks.layers import ACTIVATIONS, KERNEL_INIT, MLP
+from headrace.learner.networks.initializers import LayerInit
+from headrace.learner.networks.layers import ACTIVATIONS, MLP
 from headrace.learner.types import Observation
 
 
@@ -66,14 +67,16 @@ class ImageEncoder(nn.Module):
         x = _to_floats(self.leaf, x.reshape(*x.shape[:3], -1))
         # A user's algorithm may pass a section that inherits no activation from `model`.
         activation = ACTIVATIONS.get(self.settings.conv_activation, nn.relu)
+        layer_init = LayerInit.of(self.settings, "conv")
         num_convolutions = 0
         for channels, kernel, stride, padding, _ in convolutions(self.settings.conv_filters, self.leaf):
             if padding == "VALID" and kernel == x.shape[1:3]:
                 # The kernel covers the whole image, so a dense layer computes the same sums, and much faster.
-                x = nn.Dense(channels, kernel_init=KERNEL_INIT)(x.reshape(len(x), -1))[:, None, None]
+                dense = nn.Dense(channels, **layer_init.as_for_convolution(kernel).arguments)
+                x = dense(x.reshape(len(x), -1))[:, None, None]
             else:
                 name = f"Convolution_{num_convolutions}"
-                x = nn.Conv(channels, kernel, stride, padding, kernel_init=KERNEL_INIT, name=name)(x)
+                x = nn.Conv(channels, kernel, stride, padding, **layer_init.arguments, name=name)(x)
                 num_convolutions += 1
             x = activation(x)
         return x.reshape(len(x), -1)
@@ -90,7 +93,8 @@ class Body(nn.Module):
         if action is not None:
             features = jnp.concatenate([features, action], axis=-1)
         for stack in self.stacks(action):
-            features = MLP(stack.widths, stack.activation, name=stack.name)(features)
+            layer_init = LayerInit.of(self.settings, stack.name)
+            features = MLP(stack.widths, stack.activation, layer_init=layer_init, name=stack.name)(features)
         return features
 
     def stacks(self, action: jax.Array | None) -> list[DenseStack]:

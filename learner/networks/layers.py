@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from flax.linen.module import InterceptorContext
 from jax.typing import DTypeLike
 
+from headrace.configs.schema.sections import EncoderSettings
+from headrace.learner.networks.initializers import LayerInit
 from headrace.learner.types import NetworkState, PRNGKey, PyTree, Variables
 
 
@@ -35,7 +37,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": nn.swish,
     "linear": lambda x: x,
 }
-KERNEL_INIT = nn.initializers.lecun_uniform()
 
 # A Flax module's class, or a `partial` of one, that is called with the specs and a section of the settings.
 ModuleFactory: TypeAlias = Callable[..., nn.Module]
@@ -51,6 +52,7 @@ class NoisyDense(nn.Module):
 
     features: int
     sigma0: float
+    layer_init: LayerInit | None = None  # for W and b, in place of the paper's uniform distribution
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -61,8 +63,9 @@ class NoisyDense(nn.Module):
             return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
 
         sigma_init = nn.initializers.constant(self.sigma0 * bound)
-        kernel = self.param("kernel", mean_init, (num_inputs, self.features))
-        bias = self.param("bias", mean_init, (self.features,))
+        kernel_init, bias_init = self.layer_init or LayerInit()
+        kernel = self.param("kernel", kernel_init or mean_init, (num_inputs, self.features))
+        bias = self.param("bias", bias_init or mean_init, (self.features,))
         kernel_sigma = self.param("kernel_sigma", sigma_init, (num_inputs, self.features))
         bias_sigma = self.param("bias_sigma", sigma_init, (self.features,))
         if not self.has_rng("noise"):
@@ -79,6 +82,7 @@ class MLP(nn.Module):
     activation: str
     outputs: int | None = None  # the width of the last layer, which stays float32 whatever `compute_dtype` is
     sigma0: float | None = None  # if it is given, all layers are `NoisyDense`
+    layer_init: LayerInit | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -90,8 +94,13 @@ class MLP(nn.Module):
 
     def _layer(self, width: int, dtype: DTypeLike | None = None) -> nn.Module:
         if self.sigma0 is not None:
-            return NoisyDense(width, self.sigma0)
-        return nn.Dense(width, dtype=dtype, kernel_init=KERNEL_INIT)
+            return NoisyDense(width, self.sigma0, self.layer_init)
+        return nn.Dense(width, dtype=dtype, **(self.layer_init or LayerInit()).arguments)
+
+
+def output_layer(settings: EncoderSettings, outputs: int, name: str) -> MLP:
+    """Returns a network's linear last layer, which takes the initialisers of `post_fcnet`."""
+    return MLP((), "linear", outputs, layer_init=LayerInit.of(settings, "post_fcnet"), name=name)
 
 
 class Network:

@@ -102,6 +102,7 @@ def network_keys(section):
         ("image", f"{section}.conv_filters=[[2, 3, 1]]"),
         ("image", f"{section}.conv_activation=tanh"),
         ("vector", custom),
+        ("vector", f"{section}.initializers={{fcnet_bias: {{name: ones}}}}"),
         ("vector", custom, f"{section}.custom_model_config={{width: 3}}"),
         ("vector", f"{section}.fcnet_hiddens=[3]"),
         ("vector", f"{section}.fcnet_activation=elu"),
@@ -119,7 +120,7 @@ FUSION = "q_model_config.fusionnet_hiddens=[3]"
 CASES = [
     *((learner, "DQN", *case) for case in network_keys("model")),
     *((learner, "SAC", *case) for case in network_keys("q_model_config") + network_keys("policy_model_config")),
-    *((learner, "TD3", *case) for case in network_keys("model")[:4]),
+    *((learner, "TD3", *case) for case in network_keys("model")[:5]),
     (learner, "SAC", "image", "model.share_encoder=true"),
     (learner, "SAC", "image", "model.conv_activation=tanh", "q_model_config.conv_activation=relu"),
     (learner, "SAC", "dict", "actor_obs_keys=[a]"),

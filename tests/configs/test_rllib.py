@@ -35,7 +35,7 @@ def settings(run, config, **overrides):
         ("DQN", "gpu: true, num_gpus: 0", "num_gpus: 0"),
         ("DQN", "train_batch_size_per_learner: 10, num_learners: 2, num_gpus_per_learner: 1", "train_batch_size: 20, num_gpus: 2"),
         ("DQN", "model_config: {fcnet_hiddens: [3], head_fcnet_hiddens: [2]}", "model: {fcnet_hiddens: [3]}, hiddens: [2]"),
-        ("DQN", "model_config: {fcnet_bias_initializer: zeros_, fcnet_activation: ReLU}", "model: {fcnet_activation: relu}, hiddens: []"),
+        ("DQN", "model_config: {fcnet_bias_initializer: zeros_, fcnet_activation: ReLU}", "model: {fcnet_activation: relu, initializers: {fcnet_bias: {name: zeros}}}, hiddens: []"),
         ("SAC", "evaluation_config: {exploration_fraction: 0, exploration_final_eps: 0}", "evaluation_config: {explore: false}"),
         ("DQN", "buffer_size: -1, prioritized_replay: -1, monitor: -1, model: null, multiagent: {policies: {}, policy_mapping_fn: null}", ""),
         ("DQN", "callbacks: \"<class 'ray.rllib.agents.callbacks.DefaultCallbacks'>\", input: sampler, model: {use_lstm: false, max_seq_len: 20}", ""),
