@@ -11,6 +11,7 @@ import numpy as np
 
 from headrace.actors.envs.failures import blaming_env
 from headrace.actors.envs.seeding import seed_global_generators
+from headrace.actors.episode_callbacks import EpisodeCallbacks
 from headrace.actors.episode_metrics import EpisodeMetrics
 from headrace.actors.initial_priorities import InitialPriorities
 from headrace.actors.record_checks import check_records, clip_rewards
@@ -74,9 +75,13 @@ class BaseRunner(ABC):
                 "the same observation and action spaces."
             )
 
-    def _make_metrics(self, num_envs: int) -> EpisodeMetrics:
+    def _make_metrics(self, num_envs: int, env: object) -> EpisodeMetrics:
+        """Returns what computes the episodes' metrics, with the user's callbacks, which get `env` as an argument."""
+        settings = self._settings
         with self._blame_env("making the callbacks for"):
-            return EpisodeMetrics(self._settings, num_envs, self._worker_index, in_evaluation=self._evaluates)
+            callbacks = EpisodeCallbacks.of(settings, self._record_specs, self._worker_index, self._evaluates, env)
+        # Only the first runner warns, to avoid repeats.
+        return EpisodeMetrics(settings, num_envs, callbacks, warns=self._worker_index <= 1 and not self._evaluates)
 
     def _fragment_of(self, recording: Recording, episode_metrics: Sequence[dict[str, float]]) -> Fragment:
         """Checks the records, clips their rewards, and adds their initial priorities and their statistics."""

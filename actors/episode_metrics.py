@@ -1,17 +1,16 @@
-"""Gathers an episode's metrics other than its return: numbers from the env's `info`, and from the user's callback."""
+"""Gathers an episode's metrics other than its return: numbers from the env's `info`, and from the user's callbacks."""
 
 import logging
 import math
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from headrace.actors.callbacks import as_metric, hook_of, is_number
+from headrace.actors.callbacks import as_metric, result_name
 from headrace.actors.envs.atari import LIFE_LOST
 from headrace.actors.envs.infos import BatchInfo, StepInfos
+from headrace.actors.episode_callbacks import EpisodeCallbacks
 from headrace.configs.schema.common import Settings
 from headrace.errors import suggestion
 
@@ -28,19 +27,6 @@ _REDUCERS: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
     "min": (math.inf, np.minimum),
     "max": (-math.inf, np.maximum),
 }
-
-
-@dataclass
-class Episode:
-    """Describes a finished episode to `on_episode_end`. Numbers that it puts into `custom_metrics` are reported."""
-
-    total_reward: float
-    length: int
-    info: Mapping[str, Any]  # That of the last step.
-    worker_index: int
-    vector_index: int
-    in_evaluation: bool
-    custom_metrics: dict[str, Any] = field(default_factory=dict)
 
 
 class _Reduction:
@@ -70,16 +56,14 @@ class EpisodeMetrics:
     """Computes the metrics of each episode of one runner's envs.
 
     If `info_metrics` is set, its keys are reduced over the episode's steps. Otherwise the metrics are all the numbers
-    in the last step's `info`. The `on_episode_end` callback may then change them.
+    in the last step's `info`. The callbacks may add others, and `on_episode_end` may change them all.
     """
 
-    def __init__(self, settings: Settings, num_envs: int, worker_index: int, in_evaluation: bool) -> None:
+    def __init__(self, settings: Settings, num_envs: int, callbacks: EpisodeCallbacks | None, warns: bool) -> None:
+        self.callbacks = callbacks
         self._reports_last_info = settings.info_metrics is None
         self._reductions = {key: _Reduction(name, num_envs) for key, name in (settings.info_metrics or {}).items()}
-        self._worker_index = worker_index
-        self._in_evaluation = in_evaluation
-        self._on_episode_end = hook_of(settings, "on_episode_end")
-        self._may_warn = worker_index <= 1 and not in_evaluation  # Only the first runner warns, to avoid repeats.
+        self._may_warn = warns
         self._absent_keys = set(self._reductions) if self._may_warn else set()
         self._episodes = 0
         self.reads_every_step = bool(self._reductions)
@@ -104,12 +88,14 @@ class EpisodeMetrics:
     def discard_open_episodes(self) -> None:
         for reduction in self._reductions.values():
             reduction.take(slice(None))
+        if self.callbacks:
+            self.callbacks.discard_open_episodes()
 
     def end_episodes(
         self, envs: np.ndarray, episodes: list[tuple[float, int]], infos: StepInfos
     ) -> list[dict[str, float]]:
         """Returns the metrics of those of these envs' episodes that have any. Each is a return and a length."""
-        if self._on_episode_end or not isinstance(infos, BatchInfo):
+        if self.callbacks or not isinstance(infos, BatchInfo):
             pairs = zip(envs.tolist(), episodes, strict=True)
             return [metrics for env, episode in pairs if (metrics := self.end_episode(env, *episode, infos.of(env)))]
 
@@ -122,7 +108,7 @@ class EpisodeMetrics:
             columns = {key: reduction.take(envs) for key, reduction in self._reductions.items()}
         columns = {key: values for key, values in columns.items() if np.isfinite(values).any()}
         self._warn_of_absent_keys(columns, keys, len(envs))
-        names = [_result_name(key) for key in columns]
+        names = [result_name(key) for key in columns]
         rows = zip(*(values.tolist() for values in columns.values()), strict=True)
         metrics_of_each = (self._limited(list(zip(names, row, strict=True))) for row in rows)
         return [metrics for metrics in metrics_of_each if metrics]
@@ -132,23 +118,16 @@ class EpisodeMetrics:
         last_info = info if isinstance(info, Mapping) else {}
         values = self._take_info_values(env, last_info)
         self._warn_of_absent_keys(values, list(last_info), episodes=1)
-        if self._on_episode_end:
-            episode = Episode(
-                total_reward=total_reward,
-                length=length,
-                info=last_info,
-                worker_index=self._worker_index,
-                vector_index=env,
-                in_evaluation=self._in_evaluation,
-                custom_metrics=values,
-            )
-            self._on_episode_end(episode=episode)
+        logged = {}
+        if self.callbacks:
+            episode = self.callbacks.end(env, total_reward, length, last_info, values)
             values = episode.custom_metrics
-            for key, value in values.items():
-                if not is_number(value):
-                    raise TypeError(f"on_episode_end made custom_metrics[{key!r}] {value!r}, not a number")
-        numbers = [(_result_name(key), as_metric(value)) for key, value in values.items()]
-        return self._limited([(name, number) for name, number in numbers if number is not None])
+            logged = episode.logged
+        numbers = [(result_name(key), as_metric(value)) for key, value in values.items()]
+        named = [(name, number) for name, number in numbers if number is not None and name not in logged]
+        # The driver reduces what `metrics_logger` got once more, over episodes, so the name says how.
+        named += [(f"{name}/{each.reduce}/{each.window}", each.value) for name, each in logged.items()]
+        return self._limited(named)
 
     def _take_info_values(self, env: int, last_info: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the values that an episode's infos gave, and clears the env's running values."""
@@ -177,7 +156,3 @@ class EpisodeMetrics:
                 "Choose the keys of info with info_metrics."
             )
         return dict(metrics[-MAX_METRICS:])
-
-
-def _result_name(key: object) -> str:
-    return re.sub(r"[^\w-]", "_", str(key))  # A slash or a dot would be read as nesting.

@@ -57,8 +57,8 @@ class Recorder:
         self._num_records = 0
         self._use_storage(np.zeros(4 * num_envs, specs.record), np.zeros(4 * num_envs, np.int32))
 
-    def start(self, envs: EnvSelection, leaves: Sequence[np.ndarray]) -> None:
-        """Records the first observation of a new episode in each of `envs`."""
+    def start(self, envs: EnvSelection, leaves: Sequence[np.ndarray], info: object = None) -> None:
+        """Records the first observation of a new episode in each of `envs`. Only callbacks read the reset's `info`."""
         new = self._write_observations(envs, leaves)
         self._step_types[new] = _START
         self._actions[new] = 0

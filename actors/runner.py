@@ -15,9 +15,11 @@ import time
 from collections.abc import Callable
 
 from headrace.actors.base_runner import BaseRunner
+from headrace.actors.calling_recorder import CallingRecorder
 from headrace.actors.envs.atari import WRAPPER_ADVICE, is_wrapped_atari
 from headrace.actors.envs.factory import EnvFactory
-from headrace.actors.envs.vector import open_group
+from headrace.actors.envs.vector import SerialGroup, open_group
+from headrace.actors.episode_callbacks import SubEnvs
 from headrace.actors.exploration import Exploration
 from headrace.actors.initial_priorities import InitialPriorities
 from headrace.actors.policy.numpy_policy import NumpyInference
@@ -156,10 +158,12 @@ class EnvRunner(BaseRunner):
             self.envs.close()
 
     def _make_recorder(self, num_envs: int) -> Recorder:
-        metrics = self._make_metrics(num_envs)
+        env = SubEnvs(self.envs.members) if isinstance(self.envs, SerialGroup) else self.envs.first
+        metrics = self._make_metrics(num_envs, env)
         # An evaluation follows only the first of several envs. Taking episodes as they end would favour short ones.
         reporting_envs = 1 if self._evaluates else num_envs
-        return Recorder(self._record_specs, num_envs, self._settings.frame_stack, reporting_envs, metrics)
+        recorder_class = CallingRecorder if metrics.callbacks else Recorder
+        return recorder_class(self._record_specs, num_envs, self._settings.frame_stack, reporting_envs, metrics)
 
     def _load_policy(self, request: RolloutRequest) -> None:
         """Loads the weights and the observation normaliser, if the request brings new ones."""

@@ -1,8 +1,8 @@
 """Reads and validates experiments: files, RLlib's key names, the schema and the shipped configs.
 
-The public names are `AlgorithmConfig`, `DefaultModelConfig`, `Algorithm`, and a builder and a class for each built-in
-algorithm, such as `DQNConfig` and `DQN`. They can start a run, so they are defined a layer above and imported on first
-use.
+The public names are `AlgorithmConfig`, `DefaultModelConfig`, `Algorithm`, `RLlibCallback` or `DefaultCallbacks`, and a
+builder and a class for each built-in algorithm, such as `DQNConfig` and `DQN`. They can start a run, so they are
+defined a layer above and imported on first use.
 """
 
 import importlib

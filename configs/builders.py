@@ -51,7 +51,8 @@ class ConfigBuilder:
 
     def callbacks(self, callbacks_class: Any = None, **keys: Any) -> Self:
         single_callbacks = {f"callbacks_{name}": callback for name, callback in keys.items()}
-        return self._set({"callbacks": callbacks_class, **single_callbacks})
+        keeps_class = callbacks_class is None and keys
+        return self._set(single_callbacks if keeps_class else {"callbacks": callbacks_class, **single_callbacks})
 
     def multi_agent(self, **keys: Any) -> Self:
         return self._set({"multiagent": keys})

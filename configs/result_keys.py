@@ -72,6 +72,7 @@ OLDER_NAMES = {
     "timesteps_total": STEPS,
     "agent_timesteps_total": STEPS,
     "num_env_steps_sampled": STEPS,
+    "env_runners/num_env_steps_sampled_lifetime": STEPS,
     "info/num_steps_sampled": STEPS,
     "info/num_env_steps_sampled": STEPS,
     "num_agent_steps_sampled": STEPS,
@@ -86,6 +87,12 @@ OLDER_NAMES = {
     "episodes_total": "env_runners/num_episodes_lifetime",
     "num_remote_worker_restarts": "fault_tolerance/num_remote_worker_restarts",
 }
+
+
+def is_built_in(key: str) -> bool:
+    """Returns whether a key, or a group of keys, is Headrace's own in a result or in an evaluation's part of one."""
+    own = METRICS + EVALUATION_METRICS
+    return key in own or f"evaluation/{key}" in own or f"{key}/" in CUSTOM_GROUPS
 
 
 def newest_name(written: str) -> str:

@@ -21,6 +21,10 @@ class ListedInfos(list[Any]):
     def of(self, env: int) -> object:
         return self[env]
 
+    def copy(self) -> "ListedInfos":
+        """Returns the infos as dicts that later steps do not change."""
+        return ListedInfos([_copied(info) if isinstance(info, Mapping) else {} for info in self])
+
     def numbers(self, key: Any) -> np.ndarray:
         """Returns each env's finite number under the key, or NaN if it has none."""
         return _as_numbers([info.get(key) if isinstance(info, Mapping) else None for info in self])
@@ -44,6 +48,9 @@ class BatchInfo:
     def of(self, env: int) -> Mapping[str, Any]:
         """Returns one env's part."""
         return own_part(self._in_numpy, self._num_envs, env)
+
+    def copy(self) -> "BatchInfo":
+        return BatchInfo(_copied(self._in_numpy), self._num_envs)
 
     def keys(self) -> list[Any]:
         """Returns each key that may have a value for some env."""
@@ -162,6 +169,17 @@ def read_extra_field(name: str, shape: tuple[int, ...], info: object) -> np.ndar
 
 def _extra_field_one_by_one(infos: StepInfos, name: str, shape: tuple[int, ...], envs: np.ndarray) -> np.ndarray:
     return np.reshape([read_extra_field(name, shape, infos.of(env)) for env in envs.tolist()], (len(envs), *shape))
+
+
+def _copied(info: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Copies the dicts, lists and arrays of an `info`, which an env may reuse. Other objects are shared."""
+    copy = dict(info)
+    for key, value in copy.items():
+        if isinstance(value, dict):
+            copy[key] = _copied(value)
+        elif isinstance(value, list | np.ndarray):
+            copy[key] = value.copy()
+    return copy
 
 
 def _as_numbers(values: Any) -> np.ndarray:

@@ -118,8 +118,9 @@ class SerialGroup:
             env.close()
 
     def _reset_env(self, recorder: Recorder, index: int, **reset_arguments: Any) -> None:
-        obs = first_observation(self.members[index].reset(**reset_arguments))
-        recorder.start(slice(index, index + 1), [read_leaf(leaf, obs)[None] for leaf in self.specs.leaves])
+        result = self.members[index].reset(**reset_arguments)
+        obs = first_observation(result)
+        recorder.start(slice(index, index + 1), [read_leaf(leaf, obs)[None] for leaf in self.specs.leaves], result[1])
 
 
 # Both have `specs`, `count` (of envs), `members` (the objects that they step) and `first` (of those objects).

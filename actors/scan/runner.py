@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from headrace.actors.base_runner import BaseRunner
-from headrace.actors.callbacks import hook_of
+from headrace.actors.callbacks import Unavailable
 from headrace.actors.envs.factory import EnvFactory
 from headrace.actors.envs.infos import BatchInfo
 from headrace.actors.envs.spaces import specs_of
@@ -55,9 +55,8 @@ class ScanRunner(BaseRunner):
         self._episode_metrics: list[dict[str, float]] = []
 
         self._exploration = Exploration(settings, specs, runner=index, envs=self._num_envs, rng=self._rng)
-        self._metrics = self._make_metrics(self._num_envs)
-        with self._blame_env("making the callbacks for"):
-            self._has_callback = hook_of(settings, "on_episode_end") is not None
+        self._metrics = self._make_metrics(self._num_envs, Unavailable("env", "a JAX env has no state of its own"))
+        self._has_callback = self._metrics.callbacks is not None
         with jax.default_device(self._device):
             with self._blame_env("building"):
                 self._env = env_factory.make(self._worker_index, 0).unwrapped

@@ -15,6 +15,7 @@ from headrace.configs.diagnostics import Diagnostics, Origin, Origins, complaint
 from headrace.configs.loading.entries import Entries, Layer, matches, path_of
 from headrace.configs.loading.files import KeyPath
 from headrace.configs.rllib import initializers, known_keys, legacy
+from headrace.configs.rllib.callbacks import FUNCTION_KEYS
 from headrace.configs.sb3.known_keys import answer_to
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.combinations import check_combinations
@@ -33,6 +34,7 @@ _FREE_FORM_KEYS = (
     "augmentation_config",
     "info_metrics",
     "initializers",
+    "callbacks",
 )
 _MAX_VALUE_LENGTH = 60  # A message shows this many characters of a value.
 
@@ -147,6 +149,8 @@ def _handle_outside_schema(
         return True
     if path == ("callbacks",) and (not value or _is_rllib_default(value)):
         return value is not None  # A null is kept, since it may switch off the file's callbacks.
+    if dotted(path) in FUNCTION_KEYS and settings_class.imported:
+        return False
     if path in known:
         # YAML reads a section whose lines are all commented out as null.
         return value is None and (path[-1] in _FREE_FORM_KEYS or any(key[:-1] == path for key in known))
@@ -206,7 +210,7 @@ def _is_rllib_default(value: object) -> bool:
     """Returns whether a value asks for nothing, like the default callbacks and single policy in RLlib's params.json."""
     if isinstance(value, dict):
         return not any(value.values()) or list(value) == ["default_policy"]
-    return value == 0 or any(name in str(value) for name in (".DefaultCallbacks'>", ".RLlibCallback'>"))
+    return value == 0 or str(value).endswith((".DefaultCallbacks'>", ".RLlibCallback'>", ".SingleAgentEnvRunner'>"))
 
 
 def _short_repr(value: object) -> str:

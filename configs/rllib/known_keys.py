@@ -160,7 +160,7 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
         "Use model.custom_model for a network of your own.",
         _OFF,
     ),
-    "callbacks_*": ("Make it a method of a class, and give that as callbacks.", _OFF),
+    "callbacks_*": ("Headrace calls only on_episode_start, _step and _end, and on_train_result.", _OFF),
     "before_learn_on_batch": ("Use augmentation.", _OFF),
     """custom_*eval*_function *_class *_cls _learner_connector
     learner_config_dict fake_sampler custom_resources_for_main_process custom_resources_per_learner""": (

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from headrace.configs.diagnostics import Diagnostics, Origin
 from headrace.configs.loading.entries import DEFAULT_RANK, Entries, Entry, Layer
-from headrace.configs.rllib import legacy_exploration
+from headrace.configs.rllib import callbacks, legacy_exploration
 from headrace.configs.rllib.initializers import check_initializers
 from headrace.configs.schema.algorithms import DDPGSettings, DQNSettings, QSettings, SACSettings
 from headrace.configs.schema.common import Settings
@@ -40,6 +40,7 @@ KEYS = [
     "schedule_max_timesteps",
     "soft_q",
     "train_batch_size_per_learner",
+    *callbacks.FUNCTION_KEYS,
     *(f"exploration_config.{part}" for part in legacy_exploration.EPSILON_PARTS),
 ]
 
@@ -48,6 +49,7 @@ def rewrite(entries: Entries, kind: type[Settings]) -> None:
     """Replaces the older keys among the entries with keys of the settings class `kind`."""
     _rewrite_model_config(entries, kind)
     check_initializers(entries)
+    callbacks.rewrite_functions(entries)
     _rewrite_superseded_keys(entries)
     _rewrite_per_learner_keys(entries)
     _rewrite_prioritized_replay(entries, kind)

@@ -173,7 +173,8 @@ class SharedKeys(Section):
     """The keys of the env's `info` to report, each with how an episode's values are reduced: `last`, `sum`, `mean`,
     `min` or `max`. If unset, every number in an episode's last `info` is reported."""
     callbacks: Callbacks = None
-    """A class with the methods `on_episode_end`, `on_train_result` or both, as `module:Name`."""
+    """Your [callbacks](results.md#your-own-metrics-and-callbacks): a class as `module:Name`, a mapping from the names
+    of hooks to functions, or a list of these."""
     profile: bool = False
     """Whether to write `trace.json`, a timeline of what each part of the run was doing."""
 

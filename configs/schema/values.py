@@ -1,7 +1,9 @@
 """Defines the types of config values, each with one plain message for a value that does not fit."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import PurePath
+from types import FunctionType
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -50,8 +52,15 @@ def _activation_name(name: object) -> object:
     return name.lower() if isinstance(name, str) else name
 
 
-def _class_as_import_path(value: object) -> object:
-    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
+def _as_import_paths(value: object) -> object:
+    """Returns a value of `callbacks` with `module:Name` for each class and function, and `<...>` for a partial one."""
+    if isinstance(value, dict):
+        return {key: _as_import_paths(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_as_import_paths(each) for each in value]
+    if isinstance(value, type | FunctionType):
+        return f"{value.__module__}:{value.__qualname__}"
+    return f"<{type(value).__name__}>" if callable(value) else value
 
 
 def _names_as_last_values(names: object) -> object:
@@ -130,10 +139,12 @@ Wrapper = Annotated[
 Augmentation = Annotated[
     Literal["random_shift"] | ImportPath | None, described("random_shift, or a function as my_module:my_function")
 ]
+_Code = ImportPath | Callable[..., Any]
+_CallbackSource = _Code | dict[str, _Code | list[_Code] | None]
 Callbacks = Annotated[
-    ImportPath | type | None,
-    described("a class, or its import path such as my_module:MyCallbacks"),
-    PlainSerializer(_class_as_import_path),
+    _CallbackSource | list[_CallbackSource] | None,
+    described("a class or its my_module:Name, a mapping from hooks to functions, or a list of these"),
+    PlainSerializer(_as_import_paths),
 ]
 InfoMetrics = Annotated[
     dict[str, Literal["last", "sum", "mean", "min", "max"]] | None,

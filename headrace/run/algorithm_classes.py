@@ -6,12 +6,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
+from headrace.actors.callbacks import import_paths
 from headrace.checkpoint import exact_values
 from headrace.checkpoint.store import Checkpoint, read_from
 from headrace.configs.builders import ConfigBuilder
 from headrace.configs.loading.resumed import ResumedRun
 from headrace.configs.loading.sources import ConfigSource
 from headrace.configs.loading.trials import Overrides
+from headrace.configs.rllib.callbacks import RLlibCallback
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
 from headrace.core.paths import Location
@@ -90,10 +92,10 @@ class Algorithm(stepwise.Algorithm):
         return cls.get_default_config().with_keys_from_elsewhere(keys)
 
 
-def public_classes() -> dict[str, type[Algorithm]]:
-    """Returns `Algorithm` and the class of each built-in algorithm, by name."""
-    classes: list[type[Algorithm]] = [Algorithm, *map(class_for, ALGORITHMS.values())]
-    return {each.__name__: each for each in classes}
+def public_classes() -> dict[str, type]:
+    """Returns `Algorithm`, the class of each built-in algorithm, and the base of callbacks, by RLlib's names."""
+    classes: list[type] = [Algorithm, *map(class_for, ALGORITHMS.values()), RLlibCallback]
+    return {each.__name__: each for each in classes} | {"DefaultCallbacks": RLlibCallback}
 
 
 @cache
@@ -122,8 +124,8 @@ def _config_of(checkpoint: Checkpoint, changes: dict[str, Any]) -> ConfigBuilder
     config = builder.with_keys_from_elsewhere(keys).with_keys_from_elsewhere(changes).to_dict()
     for key, value in config.items():
         lost = exact_values.unstored_in(value)
-        if key in ("env", "callbacks") and isinstance(value, str) and "<" in value:  # as in <lambda> or <locals>
-            lost = [f"{value}, which has no importable name"]
+        if key in ("env", "callbacks"):  # A name may hold <lambda> or <locals>.
+            lost += [f"{path}, which has no importable name" for path in import_paths(value) if "<" in path]
         if lost:
             raise InputError(
                 f"{checkpoint.path}: {key}: the checkpoint could not keep {', '.join(lost)}. "

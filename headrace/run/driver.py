@@ -107,7 +107,7 @@ class Driver:
         if self._settings.evaluators:
             best = BestPolicy(directory, pipeline.weight_layout)
             self._evaluations = Evaluations(pipeline, interrupts, best, self.last_result)
-        self._callback = ResultCallback(self._settings)
+        self._callback = ResultCallback(self._settings, self.last_result)
         self._exact_values = exact_values.encode_arguments(self._settings)
         self._metric_names = MetricNames(
             start.manifest.metric_names if start else {},

@@ -28,16 +28,13 @@ from headrace.run.gpu_use import sharing_gpus
 from headrace.run.interrupts import Interrupts
 from headrace.run.launch import prepare_and_check
 from headrace.run.reporting.progress import messages_on_stderr
-from headrace.run.reporting.results import FlatResult, evaluation_result, with_older_names
+from headrace.run.reporting.results import FlatResult, evaluation_result, growth, with_older_names
 from headrace.run.saving import resume
 from headrace.run.saving.directory import check_usable, default_output, holds_a_run
 from headrace.run.training import Training
 
 if TYPE_CHECKING:
     from headrace.policy import Policy
-
-# RLlib's results give the growth of these totals during the iteration.
-_PER_ITERATION_KEYS = {"time_this_iter_s": result_keys.TIME, "episodes_this_iter": "env_runners/num_episodes_lifetime"}
 
 T = TypeVar("T")
 log = logging.getLogger("headrace")
@@ -103,8 +100,7 @@ class Algorithm:
         """Trains for one iteration, and returns its result under today's keys and RLlib's older ones."""
         previous = self._open_training().last_result
         result = self._with_driver(lambda driver: driver.step(show=lambda _: None, then_pause=True))
-        growth = {name: result[key] - previous.get(key, 0) for name, key in _PER_ITERATION_KEYS.items()}
-        return with_older_names(result) | growth | {"done": False}
+        return with_older_names(result) | growth(result, previous) | {"done": False}
 
     def evaluate(self) -> dict[str, Any]:
         """Plays `evaluation_duration` episodes, or steps, in this process, and returns their metrics."""

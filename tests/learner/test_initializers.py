@@ -115,7 +115,7 @@ def test_a_function_of_pytorch_is_read_by_its_name_and_any_other_is_refused():
     ("model", "message"),
     [
         ({"fcnet_kernel_initializer": "ortogonal_"}, r"model.fcnet_kernel_initializer: .*Did you mean orthogonal\?"),
-        ({"fcnet_bias_initializer": "xavier_normal_"}, "model.fcnet_bias_initializer: must be one of .*trunc_normal, not"),
+        ({"fcnet_bias_initializer": "xavier_normal_"}, "fcnet_bias_initializer: must be one of .*trunc_normal, not"),
         ({"fcnet_bias_initializer": "constant_"}, "is constant, whose argument val must be a valid number"),
         ({"conv_bias_initializer_config": {"val": 1}}, "model.conv_bias_initializer_config.val: has arguments, but no"),
         ({"conv_bias_initializer": "ones_", "conv_bias_initializer_kwargs": {"gain": 1}}, "no argument, and not gain"),

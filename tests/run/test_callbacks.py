@@ -82,7 +82,7 @@ def test_a_builder_takes_a_class_and_its_exception_loses_nothing():
 
 
 @pytest.mark.parametrize(
-    ("callbacks", "message"), [("own:PerStep", "has on_episode_step"), ("own:Calbacks", "Did you mean Callbacks")]
+    ("callbacks", "message"), [("own:PerSample", "has on_sample_end"), ("own:Calbacks", "Did you mean Callbacks")]
 )
 def test_callbacks_that_would_never_be_called_are_refused(callbacks, message):
     with pytest.raises(headrace.InputError, match=f"callbacks: .*{message}"):

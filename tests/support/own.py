@@ -97,8 +97,12 @@ class Callbacks:
         result["training_iteration"] = -1
 
 
-class PerStep:
-    def on_episode_step(self, **_):
+def count(episode):
+    episode.custom_metrics["counted"] = episode.custom_metrics.get("counted", 0) + 1
+
+
+class PerSample:
+    def on_sample_end(self, **_):
         pass
 
 

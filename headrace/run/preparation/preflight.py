@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 from pydantic import TypeAdapter
 
-from headrace.actors.callbacks import check_callbacks
+from headrace.actors.callbacks import check_callbacks, import_paths
 from headrace.actors.envs.atari import is_wrapped_atari
 from headrace.actors.envs.factory import EnvFactory, EnvLookupError
 from headrace.actors.envs.inspection import inspect_env
@@ -60,6 +60,8 @@ def prepare(experiment: Experiment) -> Prepared:
         _check_evaluation_env(experiment, env_factory, probe.specs)
         env_notices = inspect_env(env_factory, probe.first)
         _check_action_space(experiment, probe.specs)
+    if env_factory.gives_jax_env:
+        _check_callbacks_of_jax_env(experiment)
     for key, problem in settings.conflicting_keys_for(probe.specs):
         raise InputError(experiment.about(key, problem))
     specs = with_image_axes(probe.specs, settings)
@@ -127,7 +129,7 @@ def check_imports(experiment: Experiment, in_workers: bool) -> None:
     settings = experiment.settings
     for key, path in (settings.own_code | {"callbacks": settings.callbacks}).items():
         try:
-            if in_workers and isinstance(path, str) and imports.split(path)[0] == "__main__":
+            if in_workers and any(imports.split(each)[0] == "__main__" for each in import_paths(path)):
                 raise imports.NotFound("Ray's workers cannot import __main__. Use the script's own name as the module.")
             if key == "callbacks":
                 check_callbacks(settings)
@@ -135,6 +137,13 @@ def check_imports(experiment: Experiment, in_workers: bool) -> None:
                 imports.find(str(path))
         except imports.NotFound as error:
             raise InputError(experiment.about(key, str(error))) from None
+
+
+def _check_callbacks_of_jax_env(experiment: Experiment) -> None:
+    """Refuses the hooks that would have to run inside the compiled loop."""
+    if hooks := check_callbacks(experiment.settings) & {"on_episode_start", "on_episode_step"}:
+        problem = f"{' and '.join(sorted(hooks))} cannot be called for a JAX env, which steps inside a compiled loop."
+        raise InputError(experiment.about("callbacks", f"{problem} Use info_metrics and on_episode_end."))
 
 
 def _check_own_keys_can_be_saved(experiment: Experiment) -> None:

@@ -31,6 +31,11 @@ class MetricNames:
             name = key.rpartition("_")[0]  # A metric's _mean, _min and _max count as one name.
             if group is None or key in self._keep or self._admit(group, name, MAX_EPISODE_METRICS):
                 kept[key] = value
+        # What `metrics_logger` got has a second key, outside `custom_metrics`, which goes with the first.
+        for key in result.keys() - kept.keys():
+            second_key = key.rpartition("_")[0].replace("custom_metrics/", "", 1)
+            if not result_keys.is_built_in(second_key):
+                kept.pop(second_key, None)
         return kept
 
     def of_callback(self, added: FlatResult) -> FlatResult:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, mean
 from typing import Any
@@ -14,6 +15,8 @@ from headrace.core.nested import flatten, unflatten
 
 # One iteration's result. A "/" in a key stands for a level of nesting in result.json.
 FlatResult = dict[str, Any]
+# RLlib's results give the growth of these totals during the iteration.
+_PER_ITERATION_KEYS = {"time_this_iter_s": result_keys.TIME, "episodes_this_iter": "env_runners/num_episodes_lifetime"}
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,14 @@ def with_older_names(result: FlatResult) -> dict[str, Any]:
             result[key.replace("learners/", "learners/default_policy/")] = result[key]
     if result_keys.LEARNING_RATES["lr"] in result:
         result["info/learner/default_policy/learner_stats/cur_lr"] = result[result_keys.LEARNING_RATES["lr"]]
-    return nested(result)
+    for key in [key for key in result if key.startswith(result_keys.EPISODE_GROUPS)]:
+        result.setdefault(key.replace("env_runners/", "", 1), result[key])
+    return {"custom_metrics": {}} | nested(result)
+
+
+def growth(result: FlatResult, previous: FlatResult) -> FlatResult:
+    """Returns RLlib's keys for what has happened since the previous result."""
+    return {name: result[key] - previous.get(key, 0) for name, key in _PER_ITERATION_KEYS.items()}
 
 
 def _summarize_episodes(episodes: list[tuple[float, int]]) -> FlatResult:
@@ -120,13 +130,21 @@ def _summarize_episodes(episodes: list[tuple[float, int]]) -> FlatResult:
 
 
 def _summarize_metrics(episodes: Sequence[dict[str, float]]) -> FlatResult:
-    """Returns the mean, minimum and maximum of each of the user's metrics, over the episodes that have it."""
+    """Returns the mean, minimum and maximum of each of the user's metrics, over the episodes that have it.
+
+    One from `metrics_logger` is named `NAME/REDUCTION/WINDOW`. It also gets RLlib's key, with that reduction.
+    """
     by_name: dict[str, list[float]] = defaultdict(list)
     for episode in episodes:
         for name, value in episode.items():
             by_name[name].append(value)
     result = {}
-    for name, values in by_name.items():
+    for full_name, values in by_name.items():
+        name, *how = full_name.split("/")
+        if how and not result_keys.is_built_in(f"env_runners/{name}"):
+            reduction, window = how
+            reduce: Any = {"mean": _mean, "min": min, "max": max, "sum": sum, "item": itemgetter(-1)}[reduction]
+            result[f"env_runners/{name}"] = reduce(values[-int(window) :])
         key = f"{result_keys.EPISODE_METRICS}{name}"
         result[f"{key}_mean"] = _mean(values)
         result[f"{key}_min"] = min(values)
