@@ -182,6 +182,33 @@ def soft_node_affinity(node_id: str) -> "NodeAffinitySchedulingStrategy":
     return NodeAffinitySchedulingStrategy(node_id, soft=True, _spill_on_unavailable=True)
 
 
+def claim_in_tune(trainables: Mapping[str, type], aliases: Mapping[type, str], config_class: type) -> None:
+    """Makes Tune in this process run these trainables under their names, also when given a class in `aliases`.
+
+    The public `register_trainable` does not last. `ray.shutdown` forgets it, and looking up any unknown name registers
+    all of RLlib's algorithms over it, after which Tune would train RLlib's in silence. So each name is registered anew
+    whenever it is looked up. Tune also calls `to_dict` only on instances of a private base class.
+    """
+    from ray.tune import registry
+    from ray.tune.experiment import Experiment
+    from ray.tune.tune import _Config
+
+    has_trainable = registry._has_trainable
+    register_if_needed = Experiment.register_if_needed
+
+    def register_and_look_up(name: str) -> bool:
+        if name in trainables:
+            registry.register_trainable(name, trainables[name])
+        return has_trainable(name)
+
+    def register_unless_alias(trainable: Any) -> Any:
+        return register_if_needed(aliases.get(trainable, trainable) if isinstance(trainable, type) else trainable)
+
+    registry._has_trainable = register_and_look_up  # type: ignore[assignment]
+    Experiment.register_if_needed = staticmethod(register_unless_alias)  # type: ignore[method-assign,assignment]
+    _Config.register(config_class)
+
+
 def _system_config(cpus: int) -> dict[str, int | bool]:
     """Returns settings of Ray's C++ core, for which `ray.init` has no public arguments."""
     return {

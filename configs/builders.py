@@ -151,7 +151,8 @@ class ConfigBuilder:
     def _defaults(self) -> dict[str, Any]:
         """Returns the algorithm's defaults, with those of RLlib's dicts that scripts change in place."""
         defaults = settings_class(self._algorithm).model_validate({}).model_dump()
-        rllib_defaults: dict[str, Any] = {"env": None, "model_config": {}}
+        rllib_defaults: dict[str, Any] = {"env": None, "model_config": {}, "num_learners": 0}
+        rllib_defaults |= dict.fromkeys(("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2"), True)
         if _newest_name("optimization.entropy_learning_rate") in defaults:
             rllib_defaults["optimization"] = {}
         return rllib_defaults | defaults
@@ -190,6 +191,9 @@ class _DictWithDefaults(dict[str, Any]):
 
     def __missing__(self, key: str) -> Any:
         return _read_default(self, key, self._defaults)
+
+    def copy(self) -> "_DictWithDefaults":
+        return _DictWithDefaults(self._defaults, plain_copy(self))
 
 
 def _newest_name(key: str) -> str:

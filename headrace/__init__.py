@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from headrace.run.launch import train
     from headrace.run.reporting.results import Result
     from headrace.run.saving.saved_results import load_results
+    from headrace.tune import register_with_tune
 
 __all__ = [
     "HeadraceError",
@@ -29,6 +30,7 @@ __all__ = [
     "load_policy",
     "load_replay",
     "load_results",
+    "register_with_tune",
     "train",
 ]
 __getattr__ = lazy_names(
@@ -39,5 +41,6 @@ __getattr__ = lazy_names(
     load_policy="policy",
     load_replay="checkpoint.saved_replay",
     load_results="run.saving.saved_results",
+    register_with_tune="tune",
     train="run.launch",
 )

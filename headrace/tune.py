@@ -2,12 +2,18 @@
 
 import math
 import tempfile
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from headrace.cluster.placement import ResourceRequest
+from headrace.cluster.ray_internals import claim_in_tune
+from headrace.configs.builders import ConfigBuilder
 from headrace.configs.loading.trials import load_experiments
-from headrace.errors import needs_extra
+from headrace.configs.schema.algorithms import ALGORITHMS
+from headrace.core.imports import is_import_path
+from headrace.errors import InputError, needs_extra
+from headrace.run.algorithm_classes import class_for
 from headrace.run.gpu_use import dedicate_to_trial
 from headrace.run.stepwise import Algorithm
 
@@ -16,7 +22,7 @@ try:
 except ImportError as error:
     raise ImportError(needs_extra("headrace.tune", "tune")) from error
 
-__all__ = ["Trainable"]
+__all__ = ["Trainable", "register_with_tune"]
 
 
 class Trainable(tune.Trainable):
@@ -25,10 +31,12 @@ class Trainable(tune.Trainable):
     Its config is a bare one: `env`, `run` and the keys of `config`, side by side. A builder's `to_dict()` gives one.
     """
 
+    _run: ClassVar[str | None] = None  # The algorithm, in a subclass that Tune knows under that name.
+
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         """Returns the trial's placement group. Its first bundle is for the trial's own process, the driver."""
-        settings = load_experiments(config)[0].settings
+        settings = load_experiments(cls._with_run(config))[0].settings
         request = ResourceRequest.of(settings, settings.real_gpus)
         if not request.runners:  # The learner runs in the driver.
             return tune.PlacementGroupFactory([request.learner])
@@ -39,7 +47,8 @@ class Trainable(tune.Trainable):
         # Tune keeps the logs and the checkpoints, so Headrace's own run directory is temporary.
         self._scratch = tempfile.TemporaryDirectory(prefix="headrace-trial-")
         checkpoints = {"num_to_keep": 1, "rolling_interval_s": None}
-        self._algorithm = Algorithm({**config, "checkpoint_config": checkpoints}, Path(self._scratch.name, "run"))
+        config = self._with_run(config) | {"checkpoint_config": checkpoints}
+        self._algorithm = Algorithm(config, Path(self._scratch.name, "run"))
 
     def step(self) -> dict[str, Any]:
         return _nan_for_none(self._algorithm.train())
@@ -56,6 +65,31 @@ class Trainable(tune.Trainable):
     def cleanup(self) -> None:
         self._algorithm.stop(save=False)
         self._scratch.cleanup()
+
+    @classmethod
+    def _with_run(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Returns the config with this class's algorithm as its `run`, unless it names the user's own."""
+        if cls._run is None:
+            return config
+        run = config.get("run", cls._run)
+        if run != cls._run and not is_import_path(str(run)):
+            raise InputError(f"Tune was asked to run {cls._run}, but the config is for {run}.")
+        return config | {"run": run}
+
+
+@cache
+def register_with_tune() -> None:
+    """Makes Tune in this process train Headrace's algorithms, and not RLlib's, under names such as "DQN".
+
+    Tune then also takes a class such as `DQN` in place of its name, and a builder as its config.
+    """
+    classes: dict[type, str] = {class_for(settings_class): run for run, settings_class in ALGORITHMS.items()}
+    trainables = {}
+    for algorithm_class, run in classes.items():
+        # Scripts get these two through Tune's `get_trainable_cls`.
+        members = {name: getattr(algorithm_class, name) for name in ("get_default_config", "from_checkpoint")}
+        trainables[run] = type(run, (Trainable,), {"_run": run, "__module__": __name__, **members})
+    claim_in_tune(trainables, aliases=classes, config_class=ConfigBuilder)
 
 
 def _nan_for_none(result: dict[str, Any]) -> dict[str, Any]:

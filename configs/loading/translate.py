@@ -110,6 +110,8 @@ def _newest_name(settings_class: type[Settings], path: KeyPath) -> KeyPath:
         return path
     if path[0] in _MODEL_SECTIONS and len(path) == 2 and (inner := initializers.path_within_section(path[1])):
         return (path[0], *inner)
+    if path[0] in ("model", "model_config") and path[1:] == ("epsilon",) and ("epsilon",) in known:
+        return ("epsilon",)  # Some releases of RLlib's new API stack had it there.
     in_critics = ("q_model_config", *path[1:])
     if path[0] in ("model", "model_config") and "fusionnet" in str(path[-1]) and in_critics in known:
         return in_critics

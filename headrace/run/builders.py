@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 class AlgorithmConfig(ConfigBuilder):
     """The base of every algorithm's builder. It collects config keys, and can check them and start a run."""
 
+    @property
+    def algo_class(self) -> type["Algorithm"]:
+        """The algorithm's class, such as `DQN`."""
+        # This import loads Gymnasium and the replay, which a file that only defines a config does not need.
+        from headrace.run.algorithm_classes import class_for
+
+        return class_for(ALGORITHMS[self._run])
+
     def validate(self) -> None:
         """Raises an `InputError` that lists the config's problems, if it has any."""
         load_experiments(self)
@@ -28,11 +36,7 @@ class AlgorithmConfig(ConfigBuilder):
 
         `logger_creator` and `use_copy` are accepted for RLlib's scripts and ignored. The logs go to `output`.
         """
-        # This import loads Gymnasium and the replay, which a file that only defines a config does not need.
-        from headrace.run.algorithm_classes import class_for
-
-        config = self.copy().environment(env)
-        return class_for(ALGORITHMS[self._run])(config, output=output)
+        return self.algo_class(self.copy().environment(env), output=output)
 
     build_algo = build
 
