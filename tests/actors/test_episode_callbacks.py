@@ -161,7 +161,8 @@ def test_logged_names_that_keep_changing_are_bounded():
     def on_end(episode, metrics_logger):
         metrics_logger.log_value(episode.id_, 1)
 
-    run = headrace.train(experiment(env_config={"lengths": [1]}, callbacks={"on_episode_end": on_end})).path
+    keys = {"env_config": {"lengths": [1]}, "metrics_num_episodes_for_smoothing": 400}
+    run = headrace.train(experiment(**keys, callbacks={"on_episode_end": on_end})).path
     assert len({key for row in results(run) for key in row["env_runners"] if len(key) == 32}) == 64
 
 
