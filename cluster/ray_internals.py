@@ -204,7 +204,7 @@ def claim_in_tune(trainables: Mapping[str, type], aliases: Mapping[type, str], c
     def register_unless_alias(trainable: Any) -> Any:
         return register_if_needed(aliases.get(trainable, trainable) if isinstance(trainable, type) else trainable)
 
-    registry._has_trainable = register_and_look_up  # type: ignore[assignment]
+    registry._has_trainable = register_and_look_up
     Experiment.register_if_needed = staticmethod(register_unless_alias)  # type: ignore[method-assign,assignment]
     _Config.register(config_class)
 

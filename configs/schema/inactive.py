@@ -192,7 +192,8 @@ def _initializer_keys_for(settings: Settings, specs: "Specs") -> Iterator[Inacti
         if not (isinstance(section, EncoderSettings) and section.initializers):
             continue
         built = {"post_fcnet"} if networks else {"post_fcnet", "fcnet"}  # DDPG's layers are not in a section.
-        for network in [section] if name in networks else list(networks.values()) or [section]:
+        readers: list[EncoderSettings] = [section] if name in networks or not networks else [*networks.values()]
+        for network in readers:
             network = with_model(network, settings)  # type: ignore[arg-type]
             if has_images and not network.custom_model:
                 built.add("conv")
