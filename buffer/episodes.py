@@ -5,7 +5,7 @@ Demonstrations and saved replay buffers are read and written in this form.
 
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,6 +61,14 @@ class Episodes(NamedTuple):
             parts.append(Episodes(records, sampled))
         return parts
 
+    def pieces(self, piece_bytes: int) -> Iterator["Episodes"]:
+        """Yields them as whole episodes of about this size at a time."""
+        first_records = np.flatnonzero(self.records["kind"] == StepType.START)
+        _, firsts = np.unique(first_records * self.records.itemsize // piece_bytes, return_index=True)
+        records = np.split(self.records, first_records[firsts[1:]])
+        sampled = np.split(self.sampled, first_records[firsts[1:]] - firsts[1:])
+        yield from (Episodes(*piece) for piece in zip(records, sampled, strict=True) if len(piece[0]))
+
 
 def joined(parts: Sequence[Episodes]) -> Episodes:
     """Returns the episodes of all the parts, in order."""
@@ -105,8 +113,11 @@ def to_arrays(episodes: Episodes, specs: Specs) -> dict[str, np.ndarray]:
     }
 
 
-def from_arrays(arrays: Arrays, specs: Specs) -> Episodes:
-    """Returns the episodes in these arrays, or raises `Mismatch`. Extra fields that the specs lack are ignored."""
+def from_arrays(arrays: Arrays, specs: Specs, first_step: int = 0, first_episode: int = 0) -> Episodes:
+    """Returns the episodes in these arrays, or raises `Mismatch`. Extra fields that the specs lack are ignored.
+
+    If the arrays are a piece of a file, messages count their rows on from `first_step` and `first_episode`.
+    """
     observation_fields = _observation_fields(specs)
     step_fields = _step_fields(specs)
     _check_names(arrays, [*observation_fields, *step_fields, *_PER_EPISODE])
@@ -115,15 +126,17 @@ def from_arrays(arrays: Arrays, specs: Specs) -> Episodes:
         raise Mismatch("episode_lengths must be one whole number of at least 1 for each episode")
     num_steps = sum(lengths.tolist())  # Python's ints cannot overflow.
 
-    def read(name: str, count: int, dtype: np.dtype, reason: str = "one for each step") -> np.ndarray:
+    def read(
+        name: str, count: int, dtype: np.dtype, reason: str = "one for each step", first: int = first_step
+    ) -> np.ndarray:
         shape = arrays[name].shape
         if shape[:1] != (count,):
             raise Mismatch(f"{name} has shape {shape}, and episode_lengths asks for {count} rows: {reason}")
-        return _convert(name, arrays[name], dtype)
+        return _convert(name, arrays[name], dtype, first)
 
     # These are read first, so that nothing is allocated for a `num_steps` that the arrays do not bear out.
     step_columns = {field: read(name, num_steps, specs.record[field]) for name, field in step_fields.items()}
-    terminated = read("terminated", len(lengths), np.dtype(bool), "one for each episode")
+    terminated = read("terminated", len(lengths), np.dtype(bool), "one for each episode", first_episode)
 
     lengths = lengths.astype(np.int64)
     last_records = np.cumsum(lengths + 1) - 1
@@ -136,7 +149,7 @@ def from_arrays(arrays: Arrays, specs: Specs) -> Episodes:
         records[field][is_step] = values
     for name, field in observation_fields.items():
         reason = "one for each step, and one more for each episode"
-        records[field] = read(name, len(records), specs.record[field], reason)
+        records[field] = read(name, len(records), specs.record[field], reason, first_step + first_episode)
     sampled = read("sampled", num_steps, np.dtype(bool)) if "sampled" in arrays else np.ones(num_steps, bool)
     return Episodes(records, sampled)
 
@@ -158,6 +171,12 @@ def specs_in(arrays: Arrays) -> Specs:
     action = ActionSpec(arrays["actions"].shape[1:], arrays["actions"].dtype.name)
     extras = tuple((name.partition("/")[2], arrays[name].shape[1:]) for name in extra_names)
     return Specs(tuple(leaves), action, mask=None, extras=extras)
+
+
+def observations_in(arrays: Arrays) -> dict[LeafPath, np.ndarray]:
+    """Returns the arrays of observations by their leaves' paths, or raises `Mismatch`."""
+    names = [name for name in arrays if name.partition("/")[0] == OBSERVATIONS]
+    return {leaf.path: arrays[name] for name, leaf in zip(names, specs_in(arrays).leaves, strict=True)}
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -242,7 +261,7 @@ def _check_names(arrays: Arrays, required: list[str]) -> None:
             raise Mismatch(f"{name} is not a known field. The fields are {', '.join(required)}")
 
 
-def _convert(name: str, values: np.ndarray, field_dtype: np.dtype) -> np.ndarray:
+def _convert(name: str, values: np.ndarray, field_dtype: np.dtype, first_row: int) -> np.ndarray:
     """Returns the values with the dtype and shape of a record's field, or raises `Mismatch`.
 
     Axes of length 1 may be missing or extra. No value may change, except that floats may be rounded.
@@ -257,7 +276,7 @@ def _convert(name: str, values: np.ndarray, field_dtype: np.dtype) -> np.ndarray
         converted = values.astype(dtype, copy=False)
     is_valid = np.isfinite(converted) if dtype.kind == "f" else converted == values
     if not is_valid.all():
-        row = np.argwhere(~is_valid)[0, 0]
+        row = first_row + np.argwhere(~is_valid)[0, 0]
         expected = f"finite {dtype.name}" if dtype.kind == "f" else f"valid {dtype.name}"
         raise Mismatch(f"{name} holds {values[~is_valid][0]} in row {row}, which is not a {expected}")
     return converted.reshape(len(values), *shape)

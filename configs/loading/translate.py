@@ -35,6 +35,8 @@ _FREE_FORM_KEYS = (
     "info_metrics",
     "initializers",
     "callbacks",
+    "obs",
+    "next_obs",
 )
 _MAX_VALUE_LENGTH = 60  # A message shows this many characters of a value.
 

@@ -16,6 +16,7 @@ from headrace.configs.networks.shapes import dense_stacks, with_model
 from headrace.configs.rllib.legacy import KEYS_OF_OUR_DUMP
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.data import ReadingSettings
 from headrace.configs.schema.initializers import TARGETS
 from headrace.configs.schema.rules import Inactive, under
 from headrace.configs.schema.sections import CriticSettings, EncoderSettings, NetworkSettings, NoiseExploration
@@ -111,6 +112,8 @@ def _shared_keys(settings: Settings) -> Iterator[Inactive]:
         yield Inactive("filter_pixels", "without observation_filter: MeanStdFilter")
     if not settings.grad_clip:
         yield Inactive("grad_clip_by", "without grad_clip")
+    if not settings.demonstrations.source:
+        yield Inactive(under("demonstrations", " ".join(ReadingSettings.model_fields)), "without demonstrations.source")
     if not settings.augmentation:
         yield Inactive("augmentation_config", "without augmentation")
     if settings.ape_x or settings.training_intensity:

@@ -24,7 +24,6 @@ from headrace.configs.schema.values import (
     Positive,
     PositiveCount,
     Share,
-    Sources,
 )
 
 KeyList = Literal["shape_keys", "size_keys", "width_keys"]
@@ -249,17 +248,6 @@ class EvaluationSettings(Section):
 
 class SamplingEvaluation(EvaluationSettings):
     explore: bool = True
-
-
-class DemonstrationSettings(Section):
-    """The keys of `demonstrations`, which adds recorded episodes to what the learner trains on."""
-
-    source: Sources = []
-    """Where the demonstrations come from: an `.npz` file, a run or checkpoint directory, `minari:ID`, a Minari
-    dataset's folder, or a list of these."""
-    share: Annotated[NonNegative, Field(lt=1)] = 0.0
-    """The fraction of every batch that is sampled from the demonstrations, which are then never evicted. With 0, they
-    are put into the replay at the start instead."""
 
 
 class WandbSettings(Section):

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from headrace.configs.schema.data import DemonstrationSettings
 from headrace.configs.schema.intervals import IntervalValue
 from headrace.configs.schema.sections import (
     AtariSettings,
-    DemonstrationSettings,
     EvaluationSettings,
     OptimizerSettings,
     ReplaySettings,

@@ -29,7 +29,7 @@ from headrace.errors import HeadraceError, InputError, RunError, Terminated, nee
 from headrace.run.gpu_use import dedicate_to_trial, learner_gpus
 from headrace.run.interrupts import Interrupts
 from headrace.run.launch import prepare_and_check, run_trial
-from headrace.run.preparation.demonstrations import demonstrations_for
+from headrace.run.preparation.demonstrations import open_demonstrations
 from headrace.run.preparation.preflight import check_imports
 from headrace.run.preparation.prepared import Prepared
 from headrace.run.preparation.shortages import PROCESS_BYTES
@@ -130,7 +130,7 @@ def _prepare_trials(
             trials[number] = prepared
             check_imports(experiment, in_workers=True)
             if not resume:  # this only checks the demonstrations, since each trial reads its own
-                demonstrations_for(prepared.experiment, prepared.plan, None)
+                open_demonstrations(prepared.experiment, prepared.plan, prepared.plan.settings.demonstrations.source)
         except RunError as error:  # the env has failed, perhaps only with this trial's setting
             errors[number] = error
     return trials, errors

@@ -11,7 +11,7 @@ from headrace.configs.schema.common import Settings
 from headrace.core import imports
 from headrace.core.paths import Location, output_file
 from headrace.core.specs import Specs
-from headrace.run.preparation.demonstrations import replay_arrays
+from headrace.data.recordings import replay_arrays
 
 if TYPE_CHECKING:
     from headrace.actors.policy.inference import Inference

@@ -4,11 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from ledger import Ledger, assert_exact
 from making import experiment, on_ray, prepared, results, saved_rows
 
 import headrace
+from headrace.configs.loading.trials import load_experiments
+from headrace.run.preparation.check import as_text, describe
 from headrace.run.preparation.demonstrations import load_demonstrations
+from headrace.run.preparation.preflight import prepare
 from headrace.tools.export import export
 
 DEMO_ENV_ID = 77  # the id of the env that made them
@@ -134,7 +138,7 @@ def test_rewards_are_clipped_as_the_runners_are():
         ({"observations": np.zeros((3, 5))}, {}, r"observations has rows of shape \(5,\), where \(4,\) is needed"),
         ({}, {"replay_buffer_config": {"capacity": 1}}, "2 transitions do not fit a replay of 1"),
         ({}, {"demonstrations": {"source": "absent.npz"}}, "absent.npz: No such file"),
-        ({}, {"demonstrations": {"source": "."}}, "holds no checkpoint"),
+        ({}, {"demonstrations": {"source": ".", "format": "csv"}}, "holds no checkpoint, and no csv file"),
         ({}, {"demonstrations": {"source": "shown.npz", "share": 0.01}}, "gives 0 of the 8 rows"),
     ],
 )
@@ -142,3 +146,64 @@ def test_demonstrations_that_do_not_fit_are_bad_input(changes, config, message):
     with pytest.raises(headrace.InputError, match=f"demonstrations.s.*{message}"):
         headrace.train(experiment(**{"demonstrations": write(**changes)} | config), output="run")
     assert not Path("run").exists()
+
+
+def test_a_table_is_read_as_its_keys_say_and_check_prints_what_it_holds():
+    header = "batch;n;a;b;c;d;a2;b2;c2;d2;valve;profit;broke;stopped\n"
+    rows = [
+        "x;0;1;0;0;0;2;0;0;0;-1;1.000;0;0",
+        "x;1;2;0;0;0;3;0;0;0;7;0,5;1;0",  # terminated at the time limit
+        "y;0;1;0;0;0;2;0;0;0;0;2;0;0",
+        "y;5;2;0;0;0;3;0;0;0;0;2;0;1",  # after a gap
+        "z;0;4;0;0;0;5;0;0;0;0;3;0;0",
+    ]
+    Path("one.log").write_text(header + "\n".join(rows))
+    Path("two.log").write_text(header + "z;1;5;0;0;0;6;0;0;0;0;4;1;0")
+    config = experiment(
+        "SAC",
+        "ledger:AnySpaces",
+        env_config={"obs": spaces.Box(-9, 9, (4,)), "action": spaces.Box(10, 20, (1,))},
+        demonstrations={
+            "source": "*.log",
+            "columns": {
+                "obs": ["a", "b", "c", "d"],
+                "next_obs": ["a2", "b2", "c2", "d2"],
+                "action": "valve",
+                "reward": "profit",
+                "episode": "batch",
+                "step": "n",
+                "terminated": "broke",
+                "truncated": "stopped",
+            },
+            "format": "csv",
+            "decimal": ",",
+            "separate_files": True,
+            "time_limit": 2,
+            "actions_normalized": True,
+            "clip_actions": True,
+        },
+    )
+    trial = describe(load_experiments(config)[0], with_env=True)
+    assert "6 transitions in 4 episodes of length 1 to 2, from 2 files" in as_text(trial)
+    assert "returns        252.875 on average, from 3 to 1000.5" in as_text(trial)
+    assert "episode ends   1 terminated, 2 truncated, 1 unfinished" in as_text(trial)
+    assert "actions        Box(10, 20, shape=(1,))" in as_text(trial)
+    assert sum("The data has 1 gap" in notice for notice in trial["notices"]) == 1
+
+    ready = prepare(load_experiments(config)[0])
+    records = load_demonstrations(ready.experiment, ready.plan, ["*.log"]).records
+    assert records["action"][records["kind"] > 0, 0].tolist() == [10, 20, 15, 15, 15, 15]
+
+
+def test_the_columns_of_a_dict_observation_are_mapped_in_the_config():
+    Path("shown.csv").write_text("episode,x,y,gear,action,reward\n0,1,2,0,1,5\n0,3,4,2,,\n")
+    space = spaces.Dict(place=spaces.Box(-9, 9, (2,)), gear=spaces.Discrete(3))
+    demonstrations = {"source": "shown.csv", "columns": {"obs": {"place": ["x", "y"], "gear": "gear"}}}
+    ready = prepared(env="ledger:AnySpaces", env_config={"obs": space}, demonstrations=demonstrations)
+    records = load_demonstrations(ready.experiment, ready.plan, ["shown.csv"]).records
+    assert (records["obs0"].tolist(), records["obs1"].tolist()) == ([0, 2], [[1, 2], [3, 4]])
+
+
+def test_a_key_for_reading_gets_a_notice_without_a_source():
+    (loaded,) = load_experiments(experiment(demonstrations={"time_limit": 5}))
+    assert ["time_limit: has no effect without demonstrations.source" in each for each in loaded.notices] == [True]

@@ -157,15 +157,17 @@ def _env_facts(prepared: "Prepared") -> dict[str, Any]:
     """Returns the figures that depend on the env: the memory of the replay and the learner, and the image layouts."""
     from headrace.actors.envs.random_play import episode_starts_per_step
     from headrace.buffer.layout import EXPECTED_STARTS_PER_ROW
-    from headrace.run.preparation.demonstrations import demonstrations_for
+    from headrace.run.preparation.demonstrations import open_demonstrations
     from headrace.run.preparation.learner_memory import learner_bytes
     from headrace.run.preparation.preflight import evaluation_env_factory, explaining_env_errors
     from headrace.run.preparation.shortages import learner_shortages
 
     plan = prepared.plan
     starts_per_transition = EXPECTED_STARTS_PER_ROW
+    data_facts = {}
     if not learner_shortages(prepared):  # spaces that are too large for the learner may be so for random play too
-        demonstrations_for(prepared.experiment, plan, None)  # only to check them
+        if demos := open_demonstrations(prepared.experiment, plan, plan.settings.demonstrations.source):
+            data_facts["demonstrations"] = demos.summary.to_json()
         with explaining_env_errors(prepared.experiment):
             starts_per_transition = episode_starts_per_step(prepared.env_factory)
         evaluation_factory = evaluation_env_factory(prepared.env_factory)
@@ -179,6 +181,7 @@ def _env_facts(prepared: "Prepared") -> dict[str, Any]:
         "learner_bytes": learner_bytes(plan, prepared.traced_size),
         "object_store_bytes": store_bytes if plan.settings.num_env_runners else 0,
         "images": {leaf.name: image_layout(leaf) for leaf in plan.specs.leaves if leaf.image_axes},
+        **data_facts,
     }
 
 
@@ -197,6 +200,10 @@ def as_text(trial: dict[str, Any]) -> str:
         facts["/dev/shm"] = f"{_megabytes(derived['object_store_bytes'])}, for the replay's rows and Ray's messages"
     if derived["images"]:
         facts["images"] = "; ".join(f"{name} is {words_for(layout)}" for name, layout in derived["images"].items())
+    if summary := derived.get("data") or derived.get("demonstrations"):
+        from headrace.data import summary_facts
+
+        facts |= summary_facts(summary)
     lines = [
         f"{trial['name']}: {trial['run']} on {trial['env']}",
         *(f"  {key:<15}{fact}" for key, fact in facts.items()),
