@@ -86,15 +86,6 @@ def make_hooks(settings: Settings, names: Collection[str]) -> dict[str, list[Hoo
     return hooks
 
 
-def import_paths(callbacks: object) -> list[str]:
-    """Returns every import path in a value of `callbacks`."""
-    if isinstance(callbacks, dict):
-        callbacks = list(callbacks.values())
-    if isinstance(callbacks, list):
-        return [path for each in callbacks for path in import_paths(each)]
-    return [callbacks] if isinstance(callbacks, str) else []
-
-
 def is_number(value: Any) -> bool:
     """Returns whether a value is a real number, a bool, or a numeric array of one element."""
     if isinstance(value, numbers.Real | np.bool_):

@@ -10,7 +10,7 @@ import site
 import sys
 import sysconfig
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,7 +18,7 @@ import ray
 
 from headrace.cluster.process_folder import make_process_folder
 from headrace.cluster.variables import variables_for_actors
-from headrace.errors import PACKAGE_PREFIX
+from headrace.errors import PACKAGE_PREFIX, InputError
 
 MAX_SHIPPED_BYTES = 128 << 20
 MAX_SHIPPED_FILES = 20_000
@@ -81,6 +81,25 @@ class WorkerSetup:
                 if copied.exists():
                     return str(copied)
         return path
+
+
+def pickled_for_actors(value: object, parts: Mapping[str, object]) -> bytes:
+    """Pickles a value with all that a script or a notebook has defined for it.
+
+    `parts` has the user's objects in the value, by config key. If one cannot be pickled, an `InputError` names it.
+    """
+    try:
+        return ray.cloudpickle.dumps(value)
+    except Exception:
+        for key, part in parts.items():
+            try:
+                ray.cloudpickle.dumps(part)
+            except Exception as error:
+                raise InputError(
+                    f"{key}: cannot be sent to Ray's actors: {error}. It is pickled with the variables that its code "
+                    "refers to. Create files, locks and connections inside that code, or move it into a module."
+                ) from None
+        raise
 
 
 def _user_modules() -> dict[str, str]:

@@ -145,7 +145,7 @@ class ConfigBuilder:
 
     @property
     def _algorithm(self) -> str:
-        """The algorithm to run. `.training(run="module:Name")` replaces the builder's with the user's own."""
+        """The algorithm to run. `.training(run=MyAlgorithm)` replaces the builder's with the user's own."""
         return self._values.get("run", self._run)
 
     def _defaults(self) -> dict[str, Any]:
@@ -166,7 +166,11 @@ class ConfigBuilder:
         caller = sys._getframe(2)
         for key, value in keys.items():
             value = writable(value)
-            if key == "run" and not is_import_path(str(value)) and value != self._run:
+            if key == "run" and isinstance(value, type):
+                value = name_of_algorithm(value)
+            if key == "run" and not isinstance(value, str):
+                raise InputError(f"run: must be an algorithm's class or its import path, not {value!r}.")
+            if key == "run" and not is_import_path(value) and value != self._run:
                 raise InputError(
                     f"{type(self).__name__} builds {self._run}, not {value}. Use that algorithm's builder."
                 )

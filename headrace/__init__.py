@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from headrace.run.launch import train
     from headrace.run.reporting.results import Result
     from headrace.run.saving.saved_results import load_results
+    from headrace.tools.evaluate import evaluate
+    from headrace.tools.export import export
     from headrace.tune import register_with_tune
 
 __all__ = [
@@ -27,6 +29,8 @@ __all__ = [
     "Prefetcher",
     "Result",
     "RunError",
+    "evaluate",
+    "export",
     "load_policy",
     "load_replay",
     "load_results",
@@ -38,6 +42,8 @@ __getattr__ = lazy_names(
     Policy="policy",
     Prefetcher="learner.feed",
     Result="run.reporting.results",
+    evaluate="tools.evaluate",
+    export="tools.export",
     load_policy="policy",
     load_replay="checkpoint.saved_replay",
     load_results="run.saving.saved_results",

@@ -48,6 +48,18 @@ NoCode = Annotated[
     bool,
     typer.Option("--no-code", help="Do not import the modules that the checkpoint names. For untrusted checkpoints."),
 ]
+OwnAlgorithm = Annotated[
+    str | None,
+    typer.Option("--run", metavar="MODULE:NAME", help="Your own algorithm, if the checkpoint cannot name it."),
+]
+OwnCode = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Other code that the checkpoint cannot name, such as model.custom_model=module:Name. May be repeated.",
+    ),
+]
 Name = Annotated[
     str | None,
     typer.Option("--experiment", metavar="NAME", help="Use only this experiment, or this entry of an RL Zoo file."),
@@ -152,6 +164,8 @@ def evaluate(
             "its evaluation_config.env_config applied.",
         ),
     ] = None,
+    algorithm: OwnAlgorithm = None,
+    sets: OwnCode = None,
 ) -> None:
     """Run a saved policy greedily, and report its unclipped returns."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -169,6 +183,7 @@ def evaluate(
             trust_code=not no_code,
             progress=_print_to_stderr,
             env_config=own_config,
+            **_supplied_code(algorithm, sets, also="env_wrappers"),
         )
     returns = result["episode_returns"]
     spread = f"in {episodes} episodes, from {min(returns):g} to {max(returns):g}"
@@ -182,13 +197,15 @@ def export(
     run: Saved,
     output: Annotated[str, typer.Option(metavar="FILE", help="FILE.onnx for the policy, FILE.npz for the replay.")],
     no_code: NoCode = False,
+    algorithm: OwnAlgorithm = None,
+    sets: OwnCode = None,
 ) -> None:
     """Write a run's policy as an ONNX model, or its replay as arrays."""
     os.environ["JAX_PLATFORMS"] = "cpu"
     from headrace.tools.export import export as export_run
 
     with _stdout_to_stderr():
-        summary = export_run(run, output, trust_code=not no_code)
+        summary = export_run(run, output, trust_code=not no_code, **_supplied_code(algorithm, sets))
     print(f"{output}: {summary}")
 
 
@@ -256,6 +273,18 @@ def _parse_mapping(option: str, text: str) -> dict[Any, Any]:
     if not isinstance(mapping, dict):
         raise InputError(f"{option} {text}: must be a mapping, such as '{{size: 5}}', or '{{}}' for an empty one.")
     return mapping
+
+
+def _supplied_code(algorithm: str | None, sets: list[str] | None, also: str | None = None) -> dict[str, Any]:
+    """Returns `--run` and `--set` as keywords for loading a policy. `also` is a key beyond the networks' own."""
+    from headrace.configs.loading.trials import parse_pairs
+    from headrace.core.nested import unflatten
+
+    values = dict(parse_pairs("--set", sets or ()))
+    for key in values:
+        if key != also and key.partition(".")[2] not in ("custom_model", "custom_model_config"):
+            raise InputError(f"--set {key}: is no key that names a saved policy's code, such as model.custom_model.")
+    return unflatten(values, ".") | ({"algorithm": algorithm} if algorithm else {})
 
 
 def _print_to_stderr(message: str) -> None:

@@ -1,7 +1,7 @@
 """Loads a trained policy from a checkpoint. Acting with it needs neither Ray nor the env."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, overload
 
@@ -11,13 +11,14 @@ import numpy as np
 from headrace.actors.policy.arguments import Episode, read_action, read_batch
 from headrace.actors.policy.inference import Inference
 from headrace.actors.policy.queries import Arrays, PolicyQueries
-from headrace.checkpoint import exact_values
+from headrace.checkpoint import exact_values, supplied
 from headrace.checkpoint.store import LEARNER, POLICY, Checkpoint, read_from
 from headrace.configs.networks.obs_keys import seen_leaves
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
 from headrace.core import imports
 from headrace.core.checked_files import Damaged
+from headrace.core.naming import Named, is_lost
 from headrace.core.paths import Location
 from headrace.errors import InputError
 
@@ -106,15 +107,18 @@ class Policy:
         return self._rng.integers(1 << 32, size=2, dtype=np.uint32)
 
 
-def load_policy(run: Location, trust_code: bool = True) -> Policy:
+def load_policy(run: Location, trust_code: bool = True, **code: Any) -> Policy:
     """Loads the policy in a checkpoint directory, or in a run directory's newest checkpoint.
 
     A checkpoint of the user's own algorithm or network imports and runs that code. With `trust_code=False` such a
     checkpoint is refused, and nothing that it names is imported.
+
+    `code` supplies what the checkpoint cannot name or keep, as in `algorithm=MyAlgorithm` or
+    `model={"custom_model": MyNetwork}`.
     """
 
     def load(checkpoint: Checkpoint) -> Policy:
-        settings = settings_of(checkpoint, trust_code)
+        settings = settings_of(checkpoint, trust_code, code)
         _check_custom_models(checkpoint, settings)
         queries = PolicyQueries(settings, checkpoint.specs)
         # The critics are read now, since a run that is still going may soon remove this checkpoint.
@@ -135,15 +139,22 @@ def _read_learner(checkpoint: Checkpoint) -> Arrays:
         raise InputError(f"{error} That file holds the critics. {remedy}") from None
 
 
-def settings_of(checkpoint: Checkpoint, trust_code: bool) -> Settings:
-    """Returns a checkpoint's settings, with the arguments for the user's code as they were in training."""
+def settings_of(checkpoint: Checkpoint, trust_code: bool, code: Mapping[str, Any] | None = None) -> Settings:
+    """Returns a checkpoint's settings, with the arguments for the user's code as they were in training.
+
+    `code` is as for `load_policy`. It comes from the caller, and so is always trusted.
+    """
+    given = supplied.supplied_values(checkpoint, code or {})
+    checkpoint = supplied.with_values(checkpoint, given)
     manifest = checkpoint.manifest
-    if not trust_code and manifest.run not in ALGORITHMS:
+    if not trust_code and manifest.run not in ALGORITHMS and "run" not in given:
         raise untrusted_code(checkpoint, "run", manifest.run)
+    if is_lost(manifest.run):
+        raise InputError(f"{checkpoint.path}: run: {imports.lost(manifest.run)} {supplied.how_to_supply('run')}")
     settings = exact_values.restore_arguments(checkpoint.settings, manifest.exact_values)
-    if not trust_code and settings.custom_models:
-        key, import_path = next(iter(settings.custom_models.items()))
-        raise untrusted_code(checkpoint, key, import_path)
+    for key, import_path in settings.custom_models.items():
+        if not trust_code and key not in given:
+            raise untrusted_code(checkpoint, key, import_path)
     return settings
 
 
@@ -169,15 +180,14 @@ def _check_custom_models(checkpoint: Checkpoint, settings: Settings) -> None:
 
 def _check_custom_model(checkpoint: Checkpoint, settings: Settings, key: str, path: str) -> None:
     """Raises `InputError` unless the user's network can be imported, and the checkpoint has all its arguments."""
-    imports.look_in(checkpoint.manifest.source_directory)
+    if not isinstance(path, Named):
+        imports.look_in(checkpoint.manifest.source_directory)
     try:
         imports.find_constructor(path, lambda kind: issubclass(kind, nn.Module), "a Flax module")
     except imports.NotFound as error:
-        raise InputError(f"{checkpoint.path}: {key}: {error}") from None
+        raise InputError(f"{checkpoint.path}: {key}: {error} {supplied.how_to_supply(key)}") from None
     section = getattr(settings, key.partition(".")[0])
     unstored = ", ".join(exact_values.unstored_in(section.custom_model_config))
     if unstored:
-        raise InputError(
-            f"{checkpoint.path}: {key}_config: the checkpoint could not keep {unstored}. Build the algorithm "
-            "from its config in Python, and call restore() and get_policy()."
-        )
+        problem = f"the checkpoint could not keep {unstored}."
+        raise InputError(f"{checkpoint.path}: {key}_config: {problem} {supplied.how_to_supply(f'{key}_config')}")

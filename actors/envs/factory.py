@@ -12,6 +12,7 @@ from headrace.actors.envs import envpool_env
 from headrace.actors.envs.ale_vector import AleVectorSource
 from headrace.actors.envs.atari import WRAPPER_ADVICE, Atari, is_raw_atari, is_wrapped_atari
 from headrace.actors.envs.batched import is_batched
+from headrace.actors.envs.copies import EnvCopies
 from headrace.actors.envs.failures import exits_as_errors
 from headrace.actors.envs.horizon import Horizon, without_time_limits
 from headrace.actors.envs.jax_envs import kinds as jax_kinds
@@ -22,6 +23,7 @@ from headrace.actors.envs.seeding import SeenSpaces
 from headrace.actors.envs.sharing import EnvsInUse
 from headrace.configs.schema.common import Settings
 from headrace.core import imports
+from headrace.core.naming import Named, is_env_instance
 from headrace.errors import suggestion
 
 
@@ -44,6 +46,10 @@ class EnvFactory:
         self.in_use = EnvsInUse()
         self.seen_spaces = SeenSpaces()
         self._num_workers: int | None = None
+        if isinstance(env, Named):
+            env = env.target
+        if is_env_instance(env):
+            env = EnvCopies(env, settings)
         if isinstance(env, str) and env.startswith(envpool_env.PREFIX):
             env = envpool_env.EnvPoolSource.named(env)
         try:
@@ -62,6 +68,11 @@ class EnvFactory:
         factory.settings = settings
         factory._num_workers = num_workers
         return factory
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """All that the factory holds of the config, by key."""
+        return {"env": self.source, "run": self.settings.run, **dict(self.settings)}
 
     @property
     def wrappers(self) -> list[tuple[str, dict[str, Any]]]:

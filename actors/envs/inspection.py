@@ -5,6 +5,7 @@ from typing import Any
 from gymnasium.envs.registration import EnvSpec
 
 from headrace.actors.envs.batched import is_batched
+from headrace.actors.envs.copies import EnvCopies
 from headrace.actors.envs.factory import EnvFactory
 from headrace.actors.envs.failures import exits_as_errors
 from headrace.actors.envs.libraries import LibrarySource
@@ -23,6 +24,8 @@ def inspect_env(env_factory: EnvFactory, env: Any) -> list[tuple[str, str]]:
     """
     _check_is_not_shared(env_factory, env)
     settings, notices = env_factory.settings, statistics_notices(env_factory, env)
+    if isinstance(env_factory.source, EnvCopies):
+        notices += env_factory.source.notices()
     shortest = min(time_limits_of(env), default=None)
     if settings.horizon and shortest is not None and shortest < settings.horizon:
         problem = f"is {settings.horizon}, but a TimeLimit of {shortest} steps ends episodes first."
@@ -70,7 +73,8 @@ def _check_is_not_shared(env_factory: EnvFactory, first: Any) -> None:
     """Builds the envs that will share a process with the first, one at a time, unless they are bound to be new."""
     settings, in_use, layers = env_factory.settings, EnvsInUse(), list(layers_of(first))
     in_use.add([first])
-    is_new = isinstance(env_factory.source, EnvSpec | LibrarySource) or type(layers[-1]) is env_factory.source
+    is_new = isinstance(env_factory.source, EnvSpec | LibrarySource | EnvCopies)
+    is_new = is_new or type(layers[-1]) is env_factory.source
     if is_new or env_factory.gives_jax_env or settings.gym_env_vectorize_mode != "SYNC":
         return
     others = []

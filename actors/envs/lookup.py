@@ -9,6 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from headrace.core import imports
+from headrace.core.naming import is_lost
 from headrace.errors import needs_extra, suggestion
 
 
@@ -34,6 +35,8 @@ def find_env(name: str) -> Any:
     """Looks for the env in Tune's registry, then in Gymnasium's, and then in the module that the name gives."""
     if creator := _registered_with_tune(name):
         return creator
+    if is_lost(name):
+        raise imports.lost(name)
     module_name, attribute = imports.split(name)
     if name in gym.registry or not module_name:
         return _registered(name)

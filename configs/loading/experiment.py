@@ -18,8 +18,9 @@ from headrace.configs.rllib.env_ids import successor_of
 from headrace.configs.schema import inactive
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
-from headrace.configs.schema.own_algorithms import settings_class, unimported_settings_class
+from headrace.configs.schema.own_algorithms import name_of_algorithm, settings_class, unimported_settings_class
 from headrace.core import imports
+from headrace.core.naming import Named, is_env_instance
 from headrace.core.nested import KeyPath
 from headrace.errors import UserCodeError, suggestion
 
@@ -35,7 +36,7 @@ class Experiment:
     """One trial whose config has been checked, ready to run."""
 
     name: str
-    env: Any  # An id or an import path, or from Python a class or a factory.
+    env: str  # An id or an import path, or from Python a `Named` class, factory or instance.
     settings: Settings
     stop: dict[str, float]  # The run ends once any of these result keys reaches its threshold.
     options: Options
@@ -49,10 +50,7 @@ class Experiment:
     @property
     def env_name(self) -> str:
         """Returns the env's id or import path. For a class or a factory, that is `module:Name`."""
-        if isinstance(self.env, str):
-            return self.env
-        named = self.env if hasattr(self.env, "__qualname__") else type(self.env)
-        return f"{named.__module__}:{named.__qualname__}"
+        return str(self.env) if isinstance(self.env, Named) else self.env
 
     def about(self, key: str, message: str) -> str:
         """Returns a message about a dotted key, led by the file and line where the key was set, if it was."""
@@ -141,6 +139,8 @@ def algorithm_of(written: Written, diagnostics: Diagnostics) -> type[Settings] |
     run = written.run or written.spec.get("run")
     if run is None and written.resumed:
         run = written.resumed.run
+    if isinstance(run, type):
+        run = name_of_algorithm(run)
     if isinstance(run, str) and run in ALGORITHMS:
         return ALGORITHMS[run]
     origin = Origin("--run", "run") if written.run else written.origin(("run",))
@@ -149,6 +149,8 @@ def algorithm_of(written: Written, diagnostics: Diagnostics) -> type[Settings] |
 
     if run is None:
         cause = "is missing"
+    elif hasattr(run, "Settings"):
+        cause = "is an instance, but each process builds the algorithm from its class"
     elif run in _ON_POLICY:
         cause = f"{run} is on-policy, and so not supported"
     else:
@@ -218,7 +220,9 @@ def _take_env(written: Written, layers: list[Layer], diagnostics: Diagnostics) -
     weakest_first = [in_config, at_top_level, *in_sets, on_command_line]
     given = [(env, origin) for env, origin in weakest_first if env is not None]
     env, origin = given[-1] if given else at_top_level
-    if not callable(env) and not (isinstance(env, str) and env.strip()):
+    if callable(env) or is_env_instance(env):
+        return imports.named(env), origin
+    if not (isinstance(env, str) and env.strip()):
         cause = "is missing" if env is None else f"cannot be {env!r}"
         diagnostics.problem(origin, f"{cause}. Give a Gymnasium id or module:Name, here or with --env.")
     return env, origin
@@ -230,6 +234,8 @@ def _jsonable(value: Any) -> Any:
         return {str(key): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_jsonable(item) for item in value]
+    if isinstance(value, Named):
+        return str(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     return value if isinstance(value, str | int | None) else repr(value)

@@ -13,6 +13,7 @@ from headrace.configs.loading.files import Document, KeyPath, parse
 from headrace.configs.loading.resumed import ResumedRun, is_params
 from headrace.configs.loading.sources import ConfigSource, experiments_in, open_source
 from headrace.core.imports import sparing_the_gpu
+from headrace.core.naming import without_addresses
 from headrace.errors import InputError
 
 MAX_TRIALS = 1000
@@ -112,8 +113,8 @@ def _grid_of(
     resumed = overrides.resumed if is_params(spec if is_bare else spec.get("config")) else None
     if resumed:
         directory = resumed.find_modules(directory)
-    sets = _parse_pairs("--set", overrides.sets)
-    stops = _parse_pairs("--stop", overrides.stops)
+    sets = parse_pairs("--set", overrides.sets)
+    stops = parse_pairs("--stop", overrides.stops)
     # A `--set` may hold a grid too, so the search covers a list of the experiment, at index 0, and each `--set`.
     tree = [spec, *(_nested(key, value) for key, value in sets)]
 
@@ -191,7 +192,7 @@ def _trials_of(points: list[_GridPoint]) -> list[Experiment]:
     trials = []
     for number, ((experiment, grid_values), sample) in enumerate(samples):
         seed = number if experiment.settings.seed is None else experiment.settings.seed + SEED_STRIDE * sample
-        labels = {key: f"{key}={getattr(value, '__name__', value)}" for key, value in grid_values.items()}
+        labels = {key: f"{key}={_label_of(value)}" for key, value in grid_values.items()}
         labels_without_seed = [label for key, label in labels.items() if key != "seed"]
         trials.append(
             replace(
@@ -204,7 +205,12 @@ def _trials_of(points: list[_GridPoint]) -> list[Experiment]:
     return trials
 
 
-def _parse_pairs(option: str, texts: Sequence[str]) -> list[tuple[str, Any]]:
+def _label_of(value: Any) -> str:
+    """Returns a grid's value on one line, and the same in every process, since a resume finds its trial by it."""
+    return re.sub(r"\n\s*(# attributes)?", "", without_addresses(str(getattr(value, "__name__", value))))
+
+
+def parse_pairs(option: str, texts: Sequence[str]) -> list[tuple[str, Any]]:
     """Splits each `KEY=VALUE` of a command-line option, and reads the value as YAML."""
     pairs = []
     for text in texts:

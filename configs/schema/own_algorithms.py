@@ -17,7 +17,14 @@ _SIZE_PATTERNS = "*hiddens *.conv_filters"
 
 def settings_class(run: str) -> type[Settings]:
     """Returns the settings class of an algorithm. This imports the user's code unless `run` is a built-in name."""
-    return ALGORITHMS.get(run) or _settings_class_of(imports.find(run), run)
+    return ALGORITHMS.get(run) or _settings_class_of(imports.find(run), imports.named(run))
+
+
+def name_of_algorithm(algorithm: type) -> str:
+    """Returns the `run` for a class: the built-in name for one from `headrace.configs`, and otherwise a `Named`."""
+    if algorithm.__module__ == "headrace.configs" and (built_in := getattr(algorithm, "_settings_class", None)):
+        return built_in.run
+    return imports.named(algorithm)
 
 
 def unimported_settings_class(run: str) -> type[Settings]:

@@ -3,10 +3,11 @@
 The string under each key is its entry in the config reference.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from headrace.configs.schema.initializers import checked_initializers
 from headrace.configs.schema.intervals import IntervalValue
@@ -60,6 +61,23 @@ class Section(BaseModel):
         return keys
 
 
+def with_module_as_class(section: Any) -> Any:
+    """Returns a section's keys with a Flax module's class and fields in place of its instance, for checkpoints."""
+    module = section.get("custom_model") if isinstance(section, dict) else None
+    if isinstance(module, type) or not (dataclasses.is_dataclass(module) and hasattr(module, "apply")):
+        return section
+    arguments = {}
+    for field in dataclasses.fields(module):
+        value = getattr(module, field.name)
+        # A checkpoint could not keep a default such as an activation function, and has no need to.
+        is_default_object = value is field.default and not isinstance(value, int | float | str | tuple | None)
+        if field.init and field.name not in ("name", "parent") and not is_default_object:
+            arguments[field.name] = value
+    given = section.get("custom_model_config") or {}
+    merged = arguments | given if isinstance(given, dict) else given
+    return section | {"custom_model": type(module), "custom_model_config": merged}
+
+
 class EncoderSettings(Section):
     """The keys of an encoder, which turns observations into features."""
 
@@ -72,12 +90,17 @@ class EncoderSettings(Section):
     conv_activation: Activation = "relu"
     """The activation after each convolution."""
     custom_model: ImportPath | None = None
-    """A Flax module of your own that turns observations into features, as `module:Name`."""
+    """A Flax module of your own that turns observations into features, as `module:Name`, a class or an instance."""
     custom_model_config: dict[str, Any] = {}
     """The keyword arguments of `custom_model`."""
     initializers: Annotated[dict[str, Any], AfterValidator(checked_initializers)] = {}
     """How the [first weights](rllib.md#initial-weights) are drawn, as in `{fcnet_kernel: {name: orthogonal, gain:
     2}}`. RLlib's `*_initializer` keys are read into it. Those in `model` apply to every network."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_module_apart(cls, section: Any) -> Any:
+        return with_module_as_class(section)
 
 
 class NetworkSettings(EncoderSettings):

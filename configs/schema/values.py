@@ -1,23 +1,21 @@
 """Defines the types of config values, each with one plain message for a value that does not fit."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from pathlib import PurePath
-from types import FunctionType
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    PlainSerializer,
     StrictBool,
     TypeAdapter,
     ValidatorFunctionWrapHandler,
     WrapValidator,
 )
 
-from headrace.core.imports import is_import_path
+from headrace.core.imports import is_import_path, named
+from headrace.core.naming import Named, is_env_instance
 
 
 def _not_bool(value: object) -> object:
@@ -39,10 +37,28 @@ def _ordered(pair: tuple[int, int]) -> tuple[int, int]:
     return pair
 
 
-def _import_path(name: str) -> str:
-    if not is_import_path(name):
+def _import_path(code: Any, handler: ValidatorFunctionWrapHandler) -> str:
+    """Takes an import path, or a class or a function in place of one."""
+    if not (callable(code) or (isinstance(code, str) and is_import_path(code))):
         raise ValueError("must be an import path, such as my_module:MyClass")
-    return name
+    return named(code if callable(code) or isinstance(code, Named) else handler(code))
+
+
+def _not_around_an_env(wrapper: object) -> object:
+    if is_env_instance(wrapper):
+        raise ValueError("must be a wrapper's class, or a function of the env. An env that is wrapped goes in env")
+    return wrapper
+
+
+def _algorithm_class(code: object) -> object:
+    if not isinstance(code, str | type):
+        raise ValueError("must be the algorithm's class, which each process builds for itself")
+    return code
+
+
+def _named_if_it_has_hooks(value: object) -> object:
+    """Names an instance of a callbacks class, which unlike other code cannot be called."""
+    return named(value) if any(name.startswith("on_") for name in dir(value)) else value
 
 
 def _activation_name(name: object) -> object:
@@ -50,17 +66,6 @@ def _activation_name(name: object) -> object:
     if name is None:
         return "linear"
     return name.lower() if isinstance(name, str) else name
-
-
-def _as_import_paths(value: object) -> object:
-    """Returns a value of `callbacks` with `module:Name` for each class and function, and `<...>` for a partial one."""
-    if isinstance(value, dict):
-        return {key: _as_import_paths(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_as_import_paths(each) for each in value]
-    if isinstance(value, type | FunctionType):
-        return f"{value.__module__}:{value.__qualname__}"
-    return f"<{type(value).__name__}>" if callable(value) else value
 
 
 def _names_as_last_values(names: object) -> object:
@@ -131,20 +136,21 @@ ConvFilters = Annotated[
     Field(min_length=1),
     described("a list of [channels, kernel, stride], each with an optional padding of same or valid"),
 ]
-ImportPath = Annotated[str, AfterValidator(_import_path)]
+ImportPath = Annotated[str, WrapValidator(_import_path)]
+AlgorithmPath = Annotated[ImportPath, BeforeValidator(_algorithm_class)]
 Wrapper = Annotated[
     ImportPath | Annotated[dict[ImportPath, dict[str, Any] | None], Field(min_length=1, max_length=1)],
-    described("a list of module:Name, or of {module:Name: {argument: value}}"),
+    described("a list of module:Name or classes, or of {module:Name: {argument: value}}"),
+    BeforeValidator(_not_around_an_env),
 ]
 Augmentation = Annotated[
     Literal["random_shift"] | ImportPath | None, described("random_shift, or a function as my_module:my_function")
 ]
-_Code = ImportPath | Callable[..., Any]
+_Code = Annotated[ImportPath, BeforeValidator(_named_if_it_has_hooks)]
 _CallbackSource = _Code | dict[str, _Code | list[_Code] | None]
 Callbacks = Annotated[
     _CallbackSource | list[_CallbackSource] | None,
     described("a class or its my_module:Name, a mapping from hooks to functions, or a list of these"),
-    PlainSerializer(_as_import_paths),
 ]
 InfoMetrics = Annotated[
     dict[str, Literal["last", "sum", "mean", "min", "max"]] | None,

@@ -19,10 +19,13 @@ import numpy as np
 
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.sections import Section
+from headrace.core import nested
+from headrace.core.naming import Named, is_lost
 from headrace.errors import InputError
 
 MAX_ARRAY_BYTES = 16 << 20  # every checkpoint's manifest holds a copy
 _ARGUMENT_KEYS = ("env_config", "env_wrappers", "custom_model_config")
+_CODE_KEYS = ("env", "run", "callbacks", "augmentation", "custom_model")
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
@@ -73,7 +76,13 @@ def recover_types(settings: Settings, exact_values: dict[str, Any], saved_config
         if given.get(key) == encode(as_json) and not unstored_in(_decode(encoded)):
             recoverable[key] = encoded
     changed_names = {key.partition(".")[0] for key in recoverable}
-    return {name: value for name, value in restore_arguments(settings, recoverable) if name in changed_names}
+    changes = {name: value for name, value in restore_arguments(settings, recoverable) if name in changed_names}
+    if "env_wrappers" in changes:  # The given names are kept, since they may hold the wrappers themselves.
+        changes["env_wrappers"] = [
+            dict(zip(given, typed.values(), strict=True)) if isinstance(given, dict) else given
+            for given, typed in zip(settings.env_wrappers, changes["env_wrappers"], strict=True)
+        ]
+    return changes
 
 
 def unstored_in(value: Any, path: str = "") -> list[str]:
@@ -90,6 +99,17 @@ def unstored_in(value: Any, path: str = "") -> list[str]:
     return [description for child_path, child in children for description in unstored_in(child, child_path)]
 
 
+def lost_in(key: str, value: Any) -> list[str]:
+    """Describes all that is missing from a saved key's value: objects, and code that this program cannot import."""
+    names = []
+    if key == "env_wrappers" and isinstance(value, list):
+        names = [name for entry in value for name in (entry if isinstance(entry, dict) else [entry])]
+    elif key.rpartition(".")[2] in _CODE_KEYS:
+        names = [name for _, name in nested.leaves({key: value}, lambda _, each: isinstance(each, dict | list))]
+    lost = [f"{name}, which has no importable name" for name in names if isinstance(name, str) and is_lost(name)]
+    return lost + unstored_in(value)
+
+
 def notices(settings: Settings) -> list[tuple[str, str]]:
     """Returns a config key and a message for each key that holds an object which checkpoints cannot keep."""
     found = []
@@ -98,7 +118,7 @@ def notices(settings: Settings) -> list[tuple[str, str]]:
         if not unstored:
             continue
         if key.endswith("custom_model_config"):
-            effect = "`load_policy`, `evaluate` and `export` will refuse them. Make it inside the network."
+            effect = "`load_policy`, `evaluate` and `export` will have to be passed it again."
         else:
             effect = "`headrace evaluate` will not be able to rebuild the env. `headrace.load_policy` needs no env."
         found.append((key, f"checkpoints cannot keep {', '.join(unstored)}, so {effect}"))
@@ -111,7 +131,7 @@ def _arguments(settings: Settings) -> Iterator[tuple[str, Any]]:
         if name in _ARGUMENT_KEYS and value:
             yield name, value
         elif isinstance(value, Section):
-            yield from ((f"{name}.{key}", nested) for key, nested in value if key in _ARGUMENT_KEYS and nested)
+            yield from ((f"{name}.{key}", inner) for key, inner in value if key in _ARGUMENT_KEYS and inner)
 
 
 def encode(value: Any) -> Any:
@@ -119,6 +139,8 @@ def encode(value: Any) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
+    if kind is Named:
+        return str(value)
     if kind in _COLLECTIONS.values():
         return [kind.__name__, [encode(item) for item in value]]
     if kind in _MAPPINGS.values():

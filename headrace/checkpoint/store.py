@@ -23,6 +23,7 @@ from headrace.configs.schema.own_algorithms import settings_class
 from headrace.core import imports
 from headrace.core.checked_files import CheckedFiles, Damaged
 from headrace.core.messages import CoordinatorState
+from headrace.core.naming import Named
 from headrace.core.paths import (
     Location,
     copy_file,
@@ -80,7 +81,7 @@ class Checkpoint:
         """
         run = self.manifest.run
         config = {key: value for key, value in self.manifest.config.items() if key not in ("env", "callbacks")}
-        if imports.is_import_path(run):
+        if imports.is_import_path(run) and not isinstance(run, Named):
             imports.look_in(self.manifest.source_directory)
         try:
             return settings_class(run).model_validate(config)

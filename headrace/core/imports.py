@@ -7,11 +7,12 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from headrace.core.naming import Named, is_lost, is_placeholder, name_of
 from headrace.errors import InputError, Terminated, UserCodeError, needs_extra, suggestion
 
 # Libraries that are installed wherever Headrace is. None of their functions builds an env or a network.
@@ -27,8 +28,23 @@ class NotFound(ValueError):
 
 
 def is_import_path(name: str) -> bool:
-    """Tells whether a name has the form `module:Name` or `module.Name`."""
+    """Tells whether a name has the form `module:Name` or `module.Name`, or stands for an object that has none."""
+    if isinstance(name, Named) or is_placeholder(name):
+        return True
     return bool(re.fullmatch(r"[\w-]+(\.[\w-]+)*[:.]\w+(\.\w+)*", name))
+
+
+def named(code: Any) -> str:
+    """Returns an import path as it is, and an object as a `Named`.
+
+    A path into `__main__` gets its object too, since in any other process that is another module.
+    """
+    if not isinstance(code, str):
+        return Named(name_of(code), code)
+    if code.startswith("__main__:"):
+        with suppress(NotFound):  # It is reported when the code is needed.
+            return Named(str(code), find(code))
+    return code
 
 
 def look_in(*directories: Path | str | None) -> None:
@@ -94,7 +110,11 @@ def import_extra(module: str, what: str, extra: str) -> ModuleType:
 
 
 def find(path: str) -> Any:
-    """Returns the class or function at `module:Name` or `module.Name`."""
+    """Returns the class or function at `module:Name` or `module.Name`, or the object that a `Named` holds."""
+    if isinstance(path, Named):
+        return path.target
+    if is_lost(path):
+        raise lost(path)
     module_name, attribute = split(path)
     found: Any = import_module(module_name, path)
     for part in attribute.split("."):
@@ -106,6 +126,11 @@ def find(path: str) -> Any:
     if _is_standard_library(_module_name_of(found)):
         raise NotFound(f"{path} is from Python's standard library, of which Headrace calls nothing by name.")
     return found
+
+
+def lost(name: str) -> NotFound:
+    """Returns the error for the name of an object that only another program had."""
+    return NotFound(f"{name} cannot be imported, and must be given again, as an object or as module:Name.")
 
 
 def find_constructor(path: str, suits: Callable[[type], bool], what: str) -> Any:

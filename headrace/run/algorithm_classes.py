@@ -6,8 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from headrace.actors.callbacks import import_paths
-from headrace.checkpoint import exact_values
+from headrace.checkpoint import exact_values, supplied
 from headrace.checkpoint.store import Checkpoint, read_from
 from headrace.configs.builders import ConfigBuilder
 from headrace.configs.loading.resumed import ResumedRun
@@ -16,6 +15,9 @@ from headrace.configs.loading.trials import Overrides
 from headrace.configs.rllib.callbacks import RLlibCallback
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.sections import with_module_as_class
+from headrace.core import nested
+from headrace.core.naming import is_env_instance
 from headrace.core.paths import Location
 from headrace.errors import InputError
 from headrace.run import stepwise
@@ -60,6 +62,10 @@ class Algorithm(stepwise.Algorithm):
         if (path is None) == (checkpoint is None):
             raise InputError("from_checkpoint takes one checkpoint or run directory.")
         saved = read_from(stepwise.location_of(checkpoint if path is None else path), lambda opened: opened)
+        if keys.get("init_from"):
+            raise InputError("init_from: starts a new run, and from_checkpoint continues one. Set it on a builder.")
+        if "run" in keys and keys["run"] != saved.manifest.run:
+            saved = supplied.with_values(saved, supplied.supplied_values(saved, {"algorithm": keys.pop("run")}))
         run = saved.manifest.run
         if not saved.resumable:
             raise InputError(f"{saved.path}: is only a policy. Use headrace.load_policy, or name a full checkpoint.")
@@ -112,6 +118,7 @@ def class_for(settings_class: type[Settings]) -> type[Algorithm]:
 def _config_of(checkpoint: Checkpoint, changes: dict[str, Any]) -> ConfigBuilder | dict[str, Any]:
     """Returns the checkpoint's config with the changes, or raises an `InputError` that says what else to pass."""
     manifest = checkpoint.manifest
+    _refuse_what_is_lost(checkpoint, {"run": manifest.run})
     typed = exact_values.restore_arguments(checkpoint.settings, manifest.exact_values)
     keys: dict[str, Any] = manifest.config | {"run": manifest.run}
     for dotted_key in manifest.exact_values:
@@ -119,18 +126,30 @@ def _config_of(checkpoint: Checkpoint, changes: dict[str, Any]) -> ConfigBuilder
         value = getattr(typed, key)
         keys[key] = keys[key] | {nested_key: getattr(value, nested_key)} if nested_key else value
 
+    if is_env_instance(changes.get("env")):
+        del keys["env_config"]  # The env has been built with a config of its own.
+    changes = {key: with_module_as_class(value) for key, value in changes.items()}
+
     # Any builder can collect the keys of the user's own algorithm.
     builder = builder_for(ALGORITHMS.get(manifest.run) or ALGORITHMS["DQN"])()
     config = builder.with_keys_from_elsewhere(keys).with_keys_from_elsewhere(changes).to_dict()
-    for key, value in config.items():
-        lost = exact_values.unstored_in(value)
-        if key in ("env", "callbacks"):  # A name may hold <lambda> or <locals>.
-            lost += [f"{path}, which has no importable name" for path in import_paths(value) if "<" in path]
-        if lost:
-            raise InputError(
-                f"{checkpoint.path}: {key}: the checkpoint could not keep {', '.join(lost)}. "
-                f"Pass it again, as in from_checkpoint(path, {key}=...)."
-            )
+    _refuse_what_is_lost(checkpoint, config)
     if manifest.env_config_is_text and "env_config" not in changes:
         log.warning("Notice: env_config held objects, which this checkpoint has only as text. Pass them as env_config.")
     return builder if manifest.run in ALGORITHMS else dict(config)
+
+
+def _refuse_what_is_lost(checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
+    """Raises one `InputError` for all the keys whose values the checkpoint could not keep, if there are any."""
+
+    def is_network(path: nested.KeyPath, value: Any) -> bool:
+        return len(path) == 1 and path != ("env_config",) and isinstance(value, dict) and "custom_model" in value
+
+    problems = [
+        f"{checkpoint.path}: {key}: the checkpoint could not keep {', '.join(lost)}. "
+        f"Pass it again, as in from_checkpoint(path, {supplied.as_keyword(key)})."
+        for key, value in nested.flatten(config, ".", is_network).items()
+        if (lost := exact_values.lost_in(key, value))
+    ]
+    if problems:
+        raise InputError("\n".join(problems))

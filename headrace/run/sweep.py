@@ -30,7 +30,6 @@ from headrace.run.gpu_use import dedicate_to_trial, learner_gpus
 from headrace.run.interrupts import Interrupts
 from headrace.run.launch import prepare_and_check, run_trial
 from headrace.run.preparation.demonstrations import open_demonstrations
-from headrace.run.preparation.preflight import check_imports
 from headrace.run.preparation.prepared import Prepared
 from headrace.run.preparation.shortages import PROCESS_BYTES
 from headrace.run.reporting.progress import messages_on_stderr
@@ -183,17 +182,19 @@ def _run_on_tune(
     trials: dict[int, Prepared], paths: list[Path], resume: bool, max_concurrent: int, interrupts: Interrupts
 ) -> dict[int, HeadraceError]:
     """Runs the trials, and returns the errors of those that failed, by trial number."""
-    import ray
     from ray import tune
 
-    from headrace.cluster.shipping import WorkerSetup
+    from headrace.cluster.shipping import WorkerSetup, pickled_for_actors
     from headrace.cluster.trial_placement import STRATEGY, Nodes
     from headrace.run.sweep_resources import divide_resources, wait_for_trials
 
     wait_for_trials(list(trials.values()))
     plans = {number: prepared.plan for number, prepared in trials.items()}
     resources = divide_resources(plans, Nodes.now(), max_concurrent)
-    pickled_trials = {number: ray.cloudpickle.dumps((trials[number], str(paths[number]))) for number in trials}
+    pickled_trials = {
+        number: pickled_for_actors((trial, str(paths[number])), trial.env_factory.parts)
+        for number, trial in trials.items()
+    }
     worker_setup = WorkerSetup.here(ship=False)
     worker_setup.variables.update(storage_variables(os.environ))
 

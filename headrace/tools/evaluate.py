@@ -18,12 +18,14 @@ from headrace.actors.envs.spaces import SpaceError
 from headrace.actors.envs.unwrapping import time_limits_of
 from headrace.actors.envs.vector import open_group
 from headrace.actors.evaluator import Evaluator
-from headrace.checkpoint import exact_values
+from headrace.checkpoint import exact_values, supplied
 from headrace.checkpoint.store import Checkpoint, read_from
 from headrace.configs.loading.evaluation import evaluation_settings
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.values import Count, PositiveCount, Wrapper
 from headrace.core import imports
 from headrace.core.messages import Evaluation, PolicySnapshot
+from headrace.core.naming import Named, is_env_instance
 from headrace.core.paths import Location, output_file
 from headrace.core.specs import ActionSpec, LeafSpec, Specs
 from headrace.errors import EnvError, HeadraceError, InputError
@@ -34,6 +36,10 @@ from headrace.tools.video import CODECS, RecordingEnvFactory, VideoWriter
 DEFAULT_MAX_STEPS = 100_000  # the limit on an episode in an env that has no time limit
 PROGRESS_EVERY_S = 5.0
 _IN_A_SCRIPT = "use headrace.load_policy in a script that builds the env"
+_GIVE_ENV = "Name it with --env module:Name, or pass it as env=... to headrace.evaluate."
+_GIVE_WRAPPERS = (
+    "Name them all with --set 'env_wrappers=[module:Name]', or pass env_wrappers=[...] to headrace.evaluate."
+)
 _REPLACE_ENV_CONFIG = "Replace the run's with --env-config '{KEY: VALUE}', or clear it with --env-config '{}'."
 
 log = logging.getLogger("headrace")
@@ -41,24 +47,36 @@ log = logging.getLogger("headrace")
 
 def evaluate(
     run: Location,
-    episodes: int,
-    seed: int,
-    env: str | None = None,
+    episodes: int = 10,
+    seed: int = 0,
+    env: Any = None,
     video: Location | None = None,
     max_steps: int | None = None,
     trust_code: bool = True,
     progress: Callable[[str], None] = log.info,
     env_config: dict[Any, Any] | None = None,
+    env_wrappers: list[Any] | None = None,
+    **code: Any,
 ) -> dict[str, Any]:
     """Plays greedy episodes, and returns their returns, lengths and metrics. The first reset gets the seed.
 
     An episode is cut after `max_steps`, and `cut_episodes` then lists its index. `progress` gets a line every few
     seconds. Without `trust_code`, nothing that the checkpoint names is imported. `env_config` replaces the run's,
-    and what its `evaluation_config` adds to that.
+    and what its `evaluation_config` adds to that. `env` and `env_wrappers` replace the run's too, and take all that
+    they do in a config. `code` is as for `load_policy`.
     """
+    episodes = supplied.validated("episodes", PositiveCount, episodes)
+    seed = supplied.validated("seed", Count, seed)
+    max_steps = supplied.validated("max_steps", PositiveCount | None, max_steps)
+    if is_env_instance(env) and env_config is None:
+        env_config = {}  # It has been built with a config of its own.
+    if callable(env) or is_env_instance(env):
+        env = imports.named(env)
+    elif not isinstance(env, str | None):
+        raise InputError(f"env: cannot be {env!r}. Give a Gymnasium id, module:Name, a class, a function or an env.")
 
     def load(checkpoint: Checkpoint) -> tuple[Checkpoint, Settings, PolicySnapshot]:
-        settings = settings_of(checkpoint, trust_code)
+        settings = settings_of(checkpoint, trust_code, code)
         return checkpoint, settings, inference_of(checkpoint, settings).policy_snapshot()
 
     checkpoint, settings, policy = read_from(run, load)
@@ -71,6 +89,11 @@ def evaluate(
             _give_notices_of_saved_env_config(checkpoint, settings)
         else:
             settings = _with_env_config(settings, env_config)
+        if env_wrappers is None:
+            _check_saved_wrappers(checkpoint, settings, trust_code)
+        else:
+            wrappers = supplied.validated("env_wrappers", list[Wrapper], env_wrappers)
+            settings = settings.model_copy(update={"env_wrappers": wrappers})
         settings = _without_unstored_arguments(checkpoint, settings, env)
         env_factory = _env_factory(checkpoint, settings, env, trust_code)
         try:
@@ -221,24 +244,29 @@ def _with_env_config(settings: Settings, env_config: dict[Any, Any]) -> Settings
     return settings.model_copy(update={"env_config": env_config, "evaluation_config": evaluation_config})
 
 
+def _check_saved_wrappers(checkpoint: Checkpoint, settings: Settings, trust_code: bool) -> None:
+    """Raises `InputError` unless the run's wrappers may be used, and the checkpoint has their names and arguments."""
+    if not trust_code and settings.env_wrappers:
+        raise untrusted_code(checkpoint, "env_wrappers", str(settings.env_wrappers[0]))
+    lost = exact_values.lost_in("env_wrappers", settings.env_wrappers)
+    if lost:
+        problem = f"the checkpoint could not keep {', '.join(lost)}."
+        raise InputError(f"{checkpoint.path}: env_wrappers: {problem} {_GIVE_WRAPPERS}")
+
+
 def _without_unstored_arguments(checkpoint: Checkpoint, settings: Settings, env: str | None) -> Settings:
     """Returns the settings without the keys of `env_config` whose values the checkpoint could not keep.
 
-    Only an `env` that the caller names may do without them. Otherwise, or if a wrapper lacks an argument, this raises
-    `InputError`.
+    Only an `env` that the caller names may do without them. Otherwise this raises `InputError`.
     """
-    unstored = exact_values.unstored_in(settings.env_wrappers)
-    if unstored:
-        problem = f"the checkpoint could not keep {', '.join(unstored)}"
-        raise InputError(f"{checkpoint.path}: env_wrappers: {problem}. Instead, {_IN_A_SCRIPT}.")
     env_config = evaluation_settings(settings, explore=False).env_config
     unstored = exact_values.unstored_in(env_config)
     if not unstored:
         return settings
     problem = f"env_config: the checkpoint could not keep {', '.join(unstored)}."
     if not env:
-        remedy = f"Name a factory that makes what is missing with --env module:name, or {_IN_A_SCRIPT}."
-        raise InputError(f"{checkpoint.path}: {problem} {remedy}")
+        remedy = "Name a factory that makes what is missing with --env module:name"
+        raise InputError(f"{checkpoint.path}: {problem} {remedy}, or pass env_config=... to headrace.evaluate.")
     log.warning(f"Notice: {problem} {env} gets the other keys.")
     kept = {key: value for key, value in env_config.items() if not exact_values.unstored_in({key: value})}
     return _with_env_config(settings, kept)
@@ -249,14 +277,10 @@ def _env_factory(checkpoint: Checkpoint, settings: Settings, env: str | None, tr
     name = env or checkpoint.manifest.config["env"]
     if not trust_code and not env and names_code(name):
         raise untrusted_code(checkpoint, "env", name, " If you trust that env, name it yourself with --env.")
-    if not trust_code and settings.env_wrappers:
-        raise untrusted_code(checkpoint, "env_wrappers", str(settings.env_wrappers[0]))
-    if names_code(name) or settings.env_wrappers:
+    if (names_code(name) and not isinstance(name, Named)) or settings.env_wrappers:
         imports.look_in(checkpoint.manifest.source_directory if trust_code else None)
     try:
-        if name.startswith(("__main__:", "headrace_config:")) or "<" in name:  # as in <lambda> or <locals>
-            raise EnvLookupError(f"{name} was defined in the training script.")
         return EnvFactory(name, settings)
     except EnvLookupError as error:
-        remedy = "" if env else f" Name it with --env module:Name, or {_IN_A_SCRIPT}."
-        raise InputError(f"{checkpoint.path}: env: {error}{remedy}") from None
+        remedy = "" if env else f" {_GIVE_ENV}"
+        raise InputError(f"{checkpoint.path}: {error.key}: {error}{remedy}") from None

@@ -12,17 +12,23 @@ from headrace.core import imports
 from headrace.core.paths import Location, output_file
 from headrace.core.specs import Specs
 from headrace.data.recordings import replay_arrays
+from headrace.errors import InputError
 
 if TYPE_CHECKING:
     from headrace.actors.policy.inference import Inference
 
 
-def export(run: Location, output: Location, trust_code: bool = True) -> str:
-    """Writes the file, and returns a line about it. Without `trust_code`, nothing that the run names is imported."""
+def export(run: Location, output: Location, trust_code: bool = True, **code: Any) -> str:
+    """Writes the policy as `.onnx` or the replay as `.npz`, and returns a line about the file.
+
+    `trust_code` and `code` are as for `load_policy`. The replay needs no code.
+    """
     with output_file(output, "--output", (".onnx", ".npz")) as draft:
         if draft.suffix.lower() == ".npz":
+            if code:
+                raise InputError(f"{', '.join(code)}: has no effect on the replay. Leave it out, or export to .onnx.")
             return _export_replay(run, draft)
-        return _export_policy(run, draft, trust_code)
+        return _export_policy(run, draft, trust_code, code)
 
 
 def _export_replay(run: Location, path: Path) -> str:
@@ -32,12 +38,12 @@ def _export_replay(run: Location, path: Path) -> str:
     return f"{np.count_nonzero(arrays['sampled']):,} transitions in {len(arrays['episode_lengths']):,} episodes"
 
 
-def _export_policy(run: Location, path: Path, trust_code: bool) -> str:
+def _export_policy(run: Location, path: Path, trust_code: bool, code: dict[str, Any]) -> str:
     """Writes the ONNX model, and returns a line that lists its inputs and its output."""
     from headrace.policy import inference_of, settings_of
 
     def load(checkpoint: Checkpoint) -> tuple["Inference", Specs, Settings]:
-        settings = settings_of(checkpoint, trust_code)
+        settings = settings_of(checkpoint, trust_code, code)
         return inference_of(checkpoint, settings), checkpoint.specs, settings
 
     inference, specs, settings = read_from(run, load)

@@ -132,13 +132,13 @@ def test_an_object_that_cannot_be_kept_is_told_of_and_then_refused_with_a_way_th
     ((key, notice),) = exact_values.notices(plan_for(env_config=env_config).settings)
     assert (key, "['locks'][0] (of type lock)" in notice) == ("env_config", True)
     run = edited({"evaluation_config": {}}, exact_values=stored(env_config=env_config))
-    with pytest.raises(headrace.InputError, match=r"env_config: .*\['locks'\].*--env.*load_policy"):
+    with pytest.raises(headrace.InputError, match=r"env_config: .*\['locks'\].*--env.*env_config="):
         evaluate(run, 1, 0)
     assert evaluate(run, 1, 0, env="ledger:Constant")["episode_returns"] == [2]
     assert headrace.load_policy(run).act([1]) in (0, 1)
 
     model = {"custom_model": "networks:Small", "custom_model_config": {"width": len}}
-    with pytest.raises(headrace.InputError, match=r"model.custom_model_config: .*\['width'\].*get_policy"):
+    with pytest.raises(headrace.InputError, match=r"model.custom_model_config: .*\['width'\].*Pass it as model="):
         headrace.load_policy(edited({"model": model | {"custom_model_config": {}}}, exact_values=stored(model=model)))
 
 

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 from pydantic import TypeAdapter
 
-from headrace.actors.callbacks import check_callbacks, import_paths
+from headrace.actors.callbacks import check_callbacks
 from headrace.actors.envs.atari import is_wrapped_atari
 from headrace.actors.envs.factory import EnvFactory, EnvLookupError
 from headrace.actors.envs.inspection import inspect_env
@@ -28,6 +29,7 @@ from headrace.configs.networks.images import misfits, with_image_axes
 from headrace.configs.schema import inactive
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.core import imports
+from headrace.core.naming import Named
 from headrace.core.specs import Specs
 from headrace.errors import EnvError, HeadraceError, InputError, UserCodeError, needs_extra
 from headrace.run.pipeline.plan import make_plan
@@ -48,9 +50,9 @@ def prepare(experiment: Experiment) -> Prepared:
     env, if that has a config of its own. A batched env of the user's stays open if this process is to train on it.
     """
     settings = experiment.settings
-    if isinstance(experiment.env, str) or settings.env_wrappers or settings.own_code or settings.callbacks:
+    if not isinstance(experiment.env, Named) or settings.env_wrappers or settings.own_code or settings.callbacks:
         imports.look_in(experiment.directory)
-    check_imports(experiment, in_workers=settings.num_env_runners > 0)
+    _check_imports(experiment)
     _check_own_keys_can_be_saved(experiment)
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
 
@@ -124,17 +126,13 @@ def evaluation_env_factory(env_factory: EnvFactory) -> EnvFactory | None:
     return env_factory.with_settings(evaluation_settings(settings, explore=False))
 
 
-def check_imports(experiment: Experiment, in_workers: bool) -> None:
-    """Raises `InputError` unless the user's code that the config names can be imported, if need be by Ray's workers."""
+def _check_imports(experiment: Experiment) -> None:
+    """Raises `InputError` unless the user's code that the config names can be imported."""
     settings = experiment.settings
-    for key, path in (settings.own_code | {"callbacks": settings.callbacks}).items():
+    checks = {key: partial(imports.find, path) for key, path in settings.own_code.items()}
+    for key, check in (checks | {"callbacks": partial(check_callbacks, settings)}).items():
         try:
-            if in_workers and any(imports.split(each)[0] == "__main__" for each in import_paths(path)):
-                raise imports.NotFound("Ray's workers cannot import __main__. Use the script's own name as the module.")
-            if key == "callbacks":
-                check_callbacks(settings)
-            else:
-                imports.find(str(path))
+            check()
         except imports.NotFound as error:
             raise InputError(experiment.about(key, str(error))) from None
 

@@ -12,7 +12,7 @@ from headrace.checkpoint.manifest import Manifest
 from headrace.checkpoint.store import Checkpoint, checkpoints_in, open_checkpoint, read_from
 from headrace.configs.loading.resumed import ResumedRun
 from headrace.configs.networks.images import layout_in_words
-from headrace.core import nested
+from headrace.core import imports, naming, nested
 from headrace.core.paths import Location
 from headrace.core.specs import LeafSpec
 from headrace.errors import InputError
@@ -54,6 +54,8 @@ def starting_point(prepared: Prepared, run: Path, restore: Location | None) -> C
     if not source:
         return None
     start = verified(prepared, source)
+    if start.manifest.run != prepared.plan.settings.run:
+        log.warning(f"Notice: run was {start.manifest.run}, and is now {prepared.plan.settings.run}.")
     for notice in notices_of_kept_networks(prepared, start):
         log.warning(f"Notice: {notice}")
     return start
@@ -75,9 +77,18 @@ def changed_keys(prepared: Prepared, checkpoint: Checkpoint) -> list[ChangedKey]
     # The round trip through JSON turns tuples into lists, as they are in `config_json`.
     saved = _flatten(json.loads(json.dumps(checkpoint.manifest.config)))
     current = _flatten(prepared.as_trained(checkpoint).experiment.config_json())
-    return [
-        ChangedKey(key, saved[key], value) for key, value in current.items() if key in saved and saved[key] != value
-    ]
+    changes = [ChangedKey(key, saved[key], value) for key, value in current.items() if key in saved]
+    return [change for change in changes if not _is_same(change.saved, change.new)]
+
+
+def _is_same(saved: Any, new: Any) -> bool:
+    """Compares two values in JSON. An object in them is only its printed form, whose address does not count."""
+    return saved == new or naming.without_addresses(repr(saved)) == naming.without_addresses(repr(new))
+
+
+def _is_given_again(saved: Any, new: Any) -> bool:
+    """Tells whether code stands in for what a checkpoint could not name. Only its arrays can show if it fits."""
+    return isinstance(saved, str) and isinstance(new, str) and naming.is_private(saved) and imports.is_import_path(new)
 
 
 def _newest_manifest(run: Path) -> Manifest | None:
@@ -107,13 +118,13 @@ def check_suits(
     if not checkpoint.resumable:
         raise InputError(f"{path}: is only a policy, and a run cannot resume from it. Name a full checkpoint.")
     saved_run = checkpoint.manifest.run
-    if saved_run != settings.run:
+    if saved_run != settings.run and not _is_given_again(saved_run, settings.run):
         raise InputError(experiment.about("run", f"{path} is of {saved_run}. {remedy}"))
 
     problems = [
         experiment.about(key, f"is {new}, but {path} was trained with {saved}. {remedy}")
         for key, saved, new in changed_keys(prepared, checkpoint)
-        if settings.is_shape_key(key) and key not in may_differ
+        if settings.is_shape_key(key) and key not in may_differ and not _is_given_again(saved, new)
     ]
     if checkpoint.specs.extras != prepared.plan.specs.extras:
         problems.append(experiment.about("run", f"has other extra_fields than {path} holds. {remedy}"))

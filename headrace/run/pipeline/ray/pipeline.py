@@ -64,7 +64,7 @@ class RayPipeline:
         self._recovering = recovering
         self._interrupts = interrupts or Interrupts()
         self._restored_steps = start.manifest.env_steps if start else 0
-        self._pickled_factory = ray.cloudpickle.dumps(env_factory)
+        self._pickled_factory = pickled_for_actors(env_factory, env_factory.parts)
         self._translates_policy = plan.translates_policy(env_factory)
         self._worker_setup = WorkerSetup.here(ship=joined or len(placement.alive_nodes()) > 1)
         # If Ray was started only for this program's runs, they share the machine, and the actors reserve nothing.
