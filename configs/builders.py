@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from headrace.configs.loading.files import Document, KeyPath
-from headrace.configs.loading.read_only import read_only, refuse_change, writable
+from headrace.configs.loading.read_only import ChangeableKeys, change_in, read_only, refuse_change, writable
 from headrace.configs.rllib import known_keys
 from headrace.configs.schema.algorithms import ALGORITHMS
-from headrace.configs.schema.own_algorithms import settings_class
+from headrace.configs.schema.own_algorithms import name_of_algorithm, settings_class
 from headrace.configs.schema.sections import Section
 from headrace.core.imports import is_import_path
 from headrace.errors import InputError
@@ -38,6 +38,7 @@ class ConfigBuilder:
     _values: dict[str, Any]  # The keys that were set, as the user spelled them.
     _set_at: dict[str, tuple[str, int]]  # The file and line that set each key, for messages.
     _is_frozen: bool = False
+    _changeable: ChangeableKeys | None = None  # The keys that can be set although the builder is frozen.
 
     def __init__(self) -> None:
         # Plain assignment would set config keys of these names.
@@ -101,12 +102,18 @@ class ConfigBuilder:
         )
         return copied
 
+    def frozen_except(self, changeable: ChangeableKeys) -> Self:
+        """Returns the copy that a built algorithm shows as its config."""
+        copied = self.copy(copy_frozen=True)
+        copied.__dict__.update(_changeable=changeable)
+        return copied
+
     def __copy__(self) -> Self:
         return self.copy()
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state unfrozen, so that a deep copy or a pickle of a built algorithm's config can be changed."""
-        return self.__dict__ | {"_is_frozen": False}
+        return self.__dict__ | {"_is_frozen": False, "_changeable": None}
 
     def as_document(self, label: str) -> Document:
         """Returns the keys as an experiment. If one file set them all, messages can point at its lines."""
@@ -123,6 +130,8 @@ class ConfigBuilder:
         if name.startswith("__") or name in _INTERNAL_ATTRIBUTES:
             raise AttributeError(name)
         newest = _newest_name(name)
+        if self._changeable and newest in self._changeable.values:
+            return read_only(self._changeable.values[newest], name)
         if self._is_frozen:
             value = plain_copy(getattr(self.copy(), name))
             return read_only(value, name, self._defaults().get(newest))
@@ -161,6 +170,9 @@ class ConfigBuilder:
         """Stores the keys, and the line of the user's code that called the public method which called this one."""
         if not hasattr(type(self), "_run"):
             raise InputError("AlgorithmConfig is only a base. Start from an algorithm's builder, such as DQNConfig.")
+        if self._changeable:
+            change_in(self._values, keys, self._changeable)
+            return self
         if self._is_frozen and keys:
             refuse_change(", ".join(keys))
         caller = sys._getframe(2)

@@ -75,6 +75,21 @@ def check_algorithm(settings: Settings, specs: Specs, frames_per_row: int) -> Dr
     return DryRun(specs, LearnerSize(state_bytes, update_bytes))
 
 
+def rates_that_update_reads(settings: Settings, specs: Specs, frames_per_row: int) -> set[str]:
+    """Traces an update with the learning rates as inputs, and returns the keys of those that its new state follows."""
+    fused = FusedUpdate(build_algorithm(settings, specs), settings, specs)
+    block = _abstract_block(for_device(blank_block(specs, frames_per_row), specs), 1, settings.train_batch_size)
+    inputs = Inputs(block, np.float32(0), blank_normaliser(settings, specs))
+    keys = list(settings.learning_rates)
+
+    def new_state(rates: list[jax.Array], state: TrainState, inputs: Inputs) -> TrainState:
+        state, _, _ = fused.update(state, inputs._replace(rates=dict(zip(keys, rates, strict=True))), np.uint32(0))
+        return state
+
+    traced = jax.make_jaxpr(new_state)([np.float32(0)] * len(keys), jax.eval_shape(fused.init, _KEY), inputs)
+    return {key for key, is_used in zip(keys, used_inputs(traced), strict=False) if is_used}
+
+
 def _read_extra_fields(algorithm: Algorithm) -> tuple[tuple[str, tuple[int, ...]], ...]:
     """Returns the algorithm's `extra_fields` as pairs of a name and a shape, sorted by name."""
     fields = getattr(algorithm, "extra_fields", {})

@@ -1,7 +1,7 @@
 """Runs all the updates of a block in one jitted call, which reuses the state's memory (donation)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from headrace.configs.schema.common import Settings
 from headrace.core.messages import Block
 from headrace.core.specs import Specs
-from headrace.learner.algorithms.base import Algorithm, Clock
+from headrace.learner.algorithms.base import Algorithm, Clock, build_algorithm
 from headrace.learner.augmentation import build_augmentation
 from headrace.learner.batches import Normaliser, to_batch
 from headrace.learner.compiling import cpu_convolution_options, has_convolution
@@ -44,6 +44,8 @@ class Inputs(NamedTuple):
     batches: Block  # each array is [updates, batch, ...]
     env_steps: np.float32 | jax.Array
     normaliser: Normaliser | None
+    # The learning rates by config key, once one has changed. Until then they are constants of the compiled update.
+    rates: Mapping[str, np.float32 | jax.Array] | None = None
 
 
 class UpdateOutput(NamedTuple):
@@ -81,6 +83,7 @@ class FusedUpdate:
         self._augment = build_augmentation(settings, specs)
         self._metric_names: list[str] = []
         self._run_block: _RunBlock | None = None
+        self._takes_rates = False
 
     def initial_state(self, key: PRNGKey) -> TrainState:
         """Returns the state before the first update, on the key's devices."""
@@ -93,7 +96,9 @@ class FusedUpdate:
 
     def run(self, state: TrainState, inputs: Inputs, count: int) -> tuple[TrainState, UpdateOutput]:
         """Starts updates on the first `count` batches. `state` is donated, and must not be used again."""
-        if self._run_block is None:
+        takes_rates = inputs.rates is not None
+        if self._run_block is None or takes_rates != self._takes_rates:
+            self._takes_rates = takes_rates
             self._run_block = self._build_run_block(state, inputs)
         return self._run_block(state, inputs, np.uint32(count))
 
@@ -171,8 +176,13 @@ class FusedUpdate:
         batch = batch._replace(is_demonstration=is_demonstration)
         batch = self._augment(batch, jax.random.fold_in(key, _AUGMENTATION_KEY_INDEX))
         clock = Clock(updates, inputs.env_steps)  # type: ignore[arg-type]  # it is a JAX array once traced
+        algorithm = self._algorithm
+        if inputs.rates is not None:
+            # Built with traced rates in its settings, any algorithm follows them, whichever optimiser it uses.
+            with jax.ensure_compile_time_eval():
+                algorithm = build_algorithm(settings.model_copy(update=inputs.rates), self._specs)
         with computing_in(settings.compute_dtype):
-            algorithm_state, priorities, metrics = self._algorithm.update(state.algorithm, batch, key, clock)
+            algorithm_state, priorities, metrics = algorithm.update(state.algorithm, batch, key, clock)
         return TrainState(algorithm_state, state.key, updates), priorities, metrics
 
     def _output(self, carry: _Carry) -> UpdateOutput:

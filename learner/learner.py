@@ -16,6 +16,7 @@ import numpy as np
 from headrace.configs.schema.common import Settings
 from headrace.core.messages import LARGE_WEIGHTS_BYTES, Block, LearnerResult, TrainRequest, WeightLayout, Weights
 from headrace.core.return_bounds import ReturnBounds, bounds_of
+from headrace.core.schedules import Rates, Schedule, value_at
 from headrace.core.specs import Specs
 from headrace.errors import RunError
 from headrace.learner.algorithms.base import build_algorithm
@@ -91,6 +92,7 @@ class Learner:
             blank_block(specs, frames_per_row), updates=0, env_steps=0, normaliser=blank_normaliser(settings, specs)
         )
         self._finished_at = 0.0
+        self._rates: dict[str, Schedule] | None = None  # None while they are those of the settings
 
         key = jax.device_put(np.array([0, seed], np.uint32), self.placement.state)
         self.state = self._fused.initial_state(key)
@@ -109,6 +111,18 @@ class Learner:
     def initial_result(self) -> LearnerResult:
         """Returns the weights as they are now, by training on a block of no updates."""
         return self.train(self._empty_request)
+
+    def set_learning_rates(self, rates: Rates) -> None:
+        """Replaces all the learning rates. Call it only between blocks.
+
+        The first call compiles the update again, with the rates as inputs, and later ones compile nothing.
+        """
+        is_first = self._rates is None
+        self._rates = {key: rate if isinstance(rate, list) else [(0, rate)] for key, rate in rates.items()}
+        if is_first:
+            began = time.perf_counter()
+            self.initial_result()
+            self.compile_time_s += time.perf_counter() - began
 
     def train(self, request: TrainRequest) -> LearnerResult:
         """Runs a request's updates, and waits for their result."""
@@ -157,6 +171,9 @@ class Learner:
         info = device_block.info
         started_at = time.perf_counter()
         inputs = Inputs(device_block.block, np.float32(info.env_steps), info.normaliser)
+        if self._rates is not None:
+            rates = {key: np.float32(value_at(info.env_steps, schedule)) for key, schedule in self._rates.items()}
+            inputs = inputs._replace(rates=rates)
         self.state, output = self._fused.run(self.state, inputs, info.updates)
         if not info.wants_weights:
             output = output._replace(weights=None)

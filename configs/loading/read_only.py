@@ -1,16 +1,40 @@
 """Provides dicts and lists that refuse changes, for the config of an algorithm that has been built."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn, Protocol
 
+from headrace.configs.rllib.known_keys import ALIASES
 from headrace.errors import InputError
 
 
-def refuse_change(key: object) -> NoReturn:
+class ChangeableKeys(Protocol):
+    """The few keys that a built algorithm can change: its learning rates."""
+
+    values: dict[str, Any]
+
+    def change(self, keys: Mapping[str, Any]) -> None:
+        """Changes all of these keys, or raises `InputError` and changes none."""
+
+
+def change_in(config: dict[Any, Any], keys: Mapping[str, Any], changeable: ChangeableKeys) -> None:
+    """Passes a change on to the algorithm, and stores it in its config, in place of RLlib's other names for it."""
+    changeable.change(keys)
+    for key in keys:
+        dict.__setitem__(config, key, read_only(changeable.values[key], key))
+    if "lr" in keys:
+        dict.pop(config, "lr_schedule", None)
+    optimization = config.get("optimization")
+    if isinstance(optimization, dict):
+        for name in [name for name in optimization if ALIASES.get(f"optimization.{name}") in keys]:
+            dict.pop(optimization, name)
+
+
+def refuse_change(key: object, changeable: Collection[str] = ()) -> NoReturn:
     """Raises the error for an attempt to change this key."""
+    exceptions = f" Only {', '.join(changeable)} can be set in place." if changeable else ""
     raise InputError(
         f"{key}: cannot be changed, since the algorithm has been built and would not see it. Change a copy() of the "
-        "config and build that; restore() then continues from a checkpoint."
+        f"config and build that; restore() then continues from a checkpoint.{exceptions}"
     )
 
 
@@ -21,12 +45,20 @@ class ReadOnlyDict(dict[Any, Any]):
         super().__init__({key: read_only(item, f"{name}.{key}", defaults.get(key)) for key, item in values.items()})
         self._name = name
         self._defaults = defaults
+        self._changeable: ChangeableKeys | None = None
+
+    def allow(self, changeable: ChangeableKeys) -> None:
+        """Lets these keys be read and set, as items."""
+        self._changeable = changeable
+        self._defaults = changeable.values
 
     def __missing__(self, key: Any) -> Any:
         return read_only(self._defaults[key], f"{self._name}.{key}")
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        refuse_change(f"{self._name}.{key}")
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not self._changeable:
+            refuse_change(f"{self._name}.{key}")
+        change_in(self, {key: value}, self._changeable)
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         refuse_change(self._name)

@@ -11,7 +11,7 @@ from typing import Any
 from headrace.configs.builders import ConfigBuilder, plain_copy
 from headrace.configs.diagnostics import Origin
 from headrace.configs.loading.files import Document, KeyPath, read_document, shipped_configs
-from headrace.configs.loading.read_only import read_only
+from headrace.configs.loading.read_only import ChangeableKeys, ReadOnlyDict, read_only
 from headrace.configs.rllib import known_keys
 from headrace.core.imports import look_in
 from headrace.errors import HeadraceError, InputError, UserCodeError, suggestion
@@ -62,11 +62,17 @@ def open_source(source: ConfigSource) -> tuple[Document, Path | None]:
     return document, path
 
 
-def frozen_source(source: ConfigSource) -> ConfigSource:
-    """Returns a copy of a builder or a dict that raises `InputError` at any change, and a path as it is."""
+def frozen_source(source: ConfigSource, changeable: ChangeableKeys) -> ConfigSource:
+    """Returns a copy of a builder or a dict in which only the `changeable` keys can be set, and a path as it is."""
     if isinstance(source, ConfigBuilder):
-        return source.copy(copy_frozen=True)
-    return read_only(plain_copy(dict(source)), "config") if isinstance(source, Mapping) else source
+        return source.frozen_except(changeable)
+    if not isinstance(source, Mapping):
+        return source
+    frozen = read_only(plain_copy(dict(source)), "config")
+    config = frozen.get("config", frozen)
+    if isinstance(config, ReadOnlyDict):
+        config.allow(changeable)
+    return frozen
 
 
 def experiments_in(document: Document, default_name: str) -> dict[str, KeyPath]:

@@ -15,6 +15,7 @@ from headrace.configs.schema.shared_keys import SharedKeys
 from headrace.core.imports import is_import_path
 
 if TYPE_CHECKING:
+    from headrace.core.schedules import Rates
     from headrace.core.specs import LeafSpec, Specs
 
 
@@ -119,6 +120,12 @@ class Settings(SharedKeys):
         """The import paths of all the user's code that the learner runs, by config key."""
         paths = {"run": self.run, "augmentation": self.augmentation or ""}
         return {key: path for key, path in paths.items() if is_import_path(path)} | self.custom_models
+
+    @property
+    def learning_rates(self) -> "Rates":
+        """The number or the schedule of each key that is named `lr` or ends in `_lr`."""
+        by_name = {key: value for key, value in self if key == "lr" or key.endswith("_lr")}
+        return {key: value for key, value in by_name.items() if type(value) in (int, float, list)}
 
     @property
     def real_gpus(self) -> float:

@@ -6,11 +6,11 @@ A checkpoint is a directory with a manifest, arrays in safetensors files, and th
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
@@ -30,6 +30,7 @@ from headrace.core.paths import (
     file_names,
     is_remote,
     remove_tree,
+    replace_contents,
     sync_folder,
     to_path,
     write_durably,
@@ -190,6 +191,16 @@ def writing_checkpoint(path: Path, manifest: Manifest) -> Iterator[Checkpoint]:
         if isinstance(error, OSError):
             raise RunError(f"{path} could not be written: {error}") from error
         raise
+
+
+def replace_saved_keys(path: Path, keys: Mapping[str, Any]) -> None:
+    """Gives some keys of a checkpoint's config other values. Copies that link to its files keep the earlier ones."""
+    manifest = read_manifest(path / MANIFEST)
+    manifest.config.update(keys)
+    try:
+        replace_contents(path / MANIFEST, manifest.to_bytes())
+    except OSError as error:
+        raise RunError(f"{path} could not be written: {error}") from error
 
 
 def remove_checkpoint(path: Path) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 Schedule = list[tuple[int, float]]  # points of (env step, value)
+Rates = dict[str, float | Schedule]  # learning rates, by config key
 
 
 def value_at(env_steps: float | np.ndarray, schedule: Schedule) -> Any:

@@ -6,7 +6,8 @@ that iteration's result. `Driver.step` is the place to start reading.
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -182,6 +183,12 @@ class Driver:
             return self.save(at_rest=True)
         except StorageError:
             return self._save_unsent()
+
+    def change_settings(self, changes: Mapping[str, object]) -> None:
+        """Takes over new values for the logs and the checkpoints. The caller tells the pipeline."""
+        self._settings = self._settings.model_copy(update=changes)
+        self._experiment = replace(self._experiment, settings=self._settings)
+        self._directory.rewrite_config(self._experiment)
 
     def bottleneck(self) -> str | None:
         """Returns a line about where the time went, or None if no time has passed."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from headrace.checkpoint.store import MANIFEST, open_checkpoint
+from headrace.checkpoint.store import MANIFEST, open_checkpoint, replace_saved_keys
 from headrace.cluster.joining import cluster_address
 from headrace.configs import result_keys
 from headrace.configs.loading.read_only import refuse_change
@@ -27,6 +27,7 @@ from headrace.run.driver import Driver
 from headrace.run.gpu_use import sharing_gpus
 from headrace.run.interrupts import Interrupts
 from headrace.run.launch import prepare_and_check
+from headrace.run.learning_rates import LearningRates
 from headrace.run.reporting.progress import messages_on_stderr
 from headrace.run.reporting.results import FlatResult, evaluation_result, growth, with_older_names
 from headrace.run.saving import resume
@@ -60,7 +61,6 @@ class Algorithm:
         experiment, *others = load_experiments(config, overrides)
         if others:
             raise InputError(f"{experiment.label}: has {len(others) + 1} trials. Give a sweep to headrace.train.")
-        self._config = frozen_source(config)
         self._address = cluster_address(None)
         self._storage_path = experiment.options.storage_path
         self._output = None if output is None else to_path(output)
@@ -69,6 +69,9 @@ class Algorithm:
         on_cluster = self._address and experiment.settings.num_env_runners
         with messages_on_stderr(), sharing_gpus(experiment.settings):
             self._prepared = prepare_and_check(experiment, on_this_machine=not on_cluster)
+        self._rates = LearningRates(self._prepared.plan)
+        self._config = frozen_source(config, self._rates)
+        self._has_unsaved_rates = False  # they have changed since the last iteration, which may have a checkpoint
         self._interrupts = Interrupts()
         self._restore: Location | None = None
         self._training: Training | None = None
@@ -78,7 +81,7 @@ class Algorithm:
 
     @property
     def config(self) -> ConfigSource:
-        """The config that the run was built from. It is read-only, since a change could not reach the run."""
+        """The config that the run was built from. Its learning rates can be set, and all else is read-only."""
         return self._config
 
     @config.setter
@@ -98,8 +101,15 @@ class Algorithm:
 
     def train(self) -> dict[str, Any]:
         """Trains for one iteration, and returns its result under today's keys and RLlib's older ones."""
-        previous = self._open_training().last_result
-        result = self._with_driver(lambda driver: driver.step(show=lambda _: None, then_pause=True))
+        training = self._open_training()
+        previous = training.last_result
+
+        def step(driver: Driver) -> FlatResult:
+            training.send_learning_rates()
+            self._has_unsaved_rates = False
+            return driver.step(show=lambda _: None, then_pause=True)
+
+        result = self._with_driver(step)
         return with_older_names(result) | growth(result, previous) | {"done": False}
 
     def evaluate(self) -> dict[str, Any]:
@@ -151,6 +161,8 @@ class Algorithm:
         if not self.iteration:
             raise InputError("there is nothing to save before the first train().")
         path = self._with_driver(lambda driver: driver.save(at_rest=True))
+        if self._has_unsaved_rates:
+            replace_saved_keys(path, self._rates.values)
         if checkpoint_dir is not None:
             path = _copy_checkpoint(path, Path(os.path.expanduser(checkpoint_dir)))
         return SavedPath(path)
@@ -183,7 +195,15 @@ class Algorithm:
             self._close()
 
     def _open_training(self) -> Training:
-        """Returns the run's `Training`, and opens one if there is none yet, or none since `stop`."""
+        """Returns the run's `Training`, and opens one if there is none yet, or none since `stop`.
+
+        The run also takes over any learning rate that the program has set in `config`.
+        """
+        if changes := self._rates.take_changes():
+            self._prepared = self._prepared.with_settings(**changes)
+            self._has_unsaved_rates = True
+            if self._training:
+                self._training.change_learning_rates(changes)
         if not self._training:
             self._output = self._unused_output()
             stack = ExitStack()

@@ -22,6 +22,7 @@ from headrace.cluster.local import local_ray, ray_is_running
 from headrace.configs import result_keys
 from headrace.core.checked_files import Damaged
 from headrace.core.paths import Location
+from headrace.core.schedules import Rates
 from headrace.errors import HeadraceError, InputError, RoleFailed, RoleLost, RunError, RunnersStalled
 from headrace.run.driver import RESTORES, Driver, Observer
 from headrace.run.evaluations import POLL_S
@@ -75,6 +76,7 @@ class Training:
         self._driver: Driver | None = None
         self._failures = 0
         self._has_ray = False
+        self._has_unsent_rates = False
         self.saves_at_exit = True
 
     def __enter__(self) -> Self:
@@ -166,6 +168,19 @@ class Training:
                 self.saves_at_exit = True
                 return returned
 
+    def change_learning_rates(self, changes: Rates) -> None:
+        """Changes them in the run's config, which later checkpoints hold and later pipelines are built from."""
+        self._prepared = self._prepared.with_settings(**changes)
+        if self._driver:
+            self._driver.change_settings(changes)
+            self._has_unsent_rates = True
+
+    def send_learning_rates(self) -> None:
+        """Gives the learner the rates, if they have changed since it last got them. Call it within `with_driver`."""
+        if self._has_unsent_rates:
+            self.pipeline.set_learning_rates(self._prepared.plan.settings.learning_rates)
+            self._has_unsent_rates = False
+
     def save_last_state(self) -> Path | None:
         """Saves the run as it stands, and returns the checkpoint, or None if none can be written."""
         if not self._driver or self._interrupts.received_twice:
@@ -210,6 +225,7 @@ class Training:
             observers=self._observers,
         )
         self._driver = driver
+        self._has_unsent_rates = False
         self._pipeline_resources.callback(self._finish_saving, driver)
         return driver
 

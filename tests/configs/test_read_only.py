@@ -1,4 +1,4 @@
-"""The config of a built algorithm refuses changes, which the run would never see."""
+"""The config of a built algorithm refuses the changes that the run would never see."""
 
 import copy
 import pickle
@@ -19,10 +19,12 @@ def builder():
 @pytest.mark.parametrize(
     "change",
     [
-        "algo.config.lr = 1e-9",
-        "algo.config['lr'] = 1e-9",
-        "algo.config.training(lr=1e-9)",
-        "algo.config.update_from_dict({'lr': 1e-9})",
+        "algo.config.gamma = 0.5",
+        "algo.config['gamma'] = 0.5",
+        "algo.config.actor_lr = 1e-9",
+        "algo.config.training(lr=1e-9, gamma=0.5)",
+        "algo.config.update_from_dict({'gamma': 0.5})",
+        "algo.config.copy(copy_frozen=True).lr = 1e-9",
         "algo.config.model['fcnet_hiddens'] = [1]",
         "algo.config.model['fcnet_hiddens'].append(1)",
         "algo.config.model['post_fcnet_hiddens'].append(1)",
@@ -53,8 +55,8 @@ def test_it_can_be_read_and_its_copies_can_be_changed(builder):
 def test_a_config_that_was_a_dict_is_read_only_too():
     given = {"env": "CartPole-v1", "run": "DQN", "config": {"lr": 0.5}}
     algo = Algorithm(given)
-    with pytest.raises(InputError, match="lr: cannot be changed"):
-        algo.config["config"]["lr"] = 1e-9
+    with pytest.raises(InputError, match=r"gamma: cannot be changed.* Only lr can be set"):
+        algo.config["config"]["gamma"] = 0.5
     assert algo.config == given
     assert load_experiments(algo.config)[0].settings.lr == 0.5
 

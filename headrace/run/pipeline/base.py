@@ -6,6 +6,7 @@ import numpy as np
 
 from headrace.buffer.contents import Contents
 from headrace.core.messages import CoordinatorState, Evaluation, PolicySnapshot, RunStats, Span, WeightLayout
+from headrace.core.schedules import Rates
 
 # A run that must end quickly goes on with the updates that are due for this long. A resumed run makes the rest.
 OWED_UPDATES_S = 1.0
@@ -65,6 +66,9 @@ class Pipeline(Protocol):
 
     def snapshot(self, with_replay: bool, at_rest: bool) -> Snapshot:
         """Pauses the roles to take a snapshot. Unless `at_rest`, they then go on."""
+
+    def set_learning_rates(self, rates: Rates) -> None:
+        """Gives the learner a new value for each of its learning rates. The roles stay paused until `advance`."""
 
     def policy_snapshot(self) -> PolicySnapshot:
         """Returns the newest policy."""

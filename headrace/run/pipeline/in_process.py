@@ -26,6 +26,7 @@ from headrace.core.messages import (
     Span,
     TrainRequest,
 )
+from headrace.core.schedules import Rates
 from headrace.errors import EnvError
 from headrace.run.interrupts import Interrupts
 from headrace.run.pipeline.base import OWED_UPDATES_S, Snapshot
@@ -194,6 +195,10 @@ class InProcessPipeline:
     def snapshot(self, with_replay: bool, at_rest: bool) -> Snapshot:
         shards = [self.shard.table.contents()] if with_replay else []
         return Snapshot(self.learner.snapshot(), self.policy_snapshot(), self.coordinator.state(), shards)
+
+    def set_learning_rates(self, rates: Rates) -> None:
+        self.learner.set_learning_rates(rates)
+        self.compile_time_s = self.learner.compile_time_s
 
     def policy_snapshot(self) -> PolicySnapshot:
         return self.coordinator.policy_snapshot()

@@ -182,6 +182,14 @@ class RunDirectory:
                 results.append(last_result)
         self._logs.reset(results)
 
+    def rewrite_config(self, experiment: Experiment) -> None:
+        """Replaces `params.json` after a change of the config. If that fails, checkpoints still have the change."""
+        self._config_files[PARAMS] = json.dumps(experiment.config_json(), indent=2).encode()
+        try:
+            replace_contents(self.path / PARAMS, self._config_files[PARAMS])
+        except (OSError, StorageError) as error:
+            log.warning(f"{self.path / PARAMS} could not be brought up to date: {error}")
+
     def write(self, result: FlatResult) -> None:
         """Appends a result to the logs."""
         self._logs.write(result)

@@ -21,6 +21,7 @@ from headrace.cluster.placement import ActorLocation
 from headrace.cluster.shipping import WorkerSetup
 from headrace.core.garbage import building_for_good
 from headrace.core.messages import Evaluation, PolicySnapshot, WeightLayout
+from headrace.core.schedules import Rates
 from headrace.errors import EnvError
 from headrace.run.pipeline.loops import env_runner_loop, learner_loop
 from headrace.run.pipeline.plan import Plan
@@ -147,6 +148,11 @@ class LearnerActor(HasLocation):
     def run(self) -> None:
         gc.freeze()  # as in `RunnerActor`
         learner_loop(self._learner, self._batches, self._client, overlap=True)
+
+    def set_learning_rates(self, rates: Rates) -> float:
+        """Changes the rates, and returns the seconds that the learner has spent on compiling so far."""
+        self._learner.set_learning_rates(rates)
+        return self._learner.compile_time_s
 
     def snapshot(self) -> dict[str, dict[str, np.ndarray]]:
         """Returns the learner's arrays, once the shards have all its priorities."""

@@ -14,9 +14,10 @@ from headrace.buffer.actor import SHARD_THREADS
 from headrace.checkpoint.store import LEARNER, Checkpoint
 from headrace.cluster import local, placement, runner_gpus
 from headrace.cluster.placement import ActorLocation, FreeResources, ResourceRequest
-from headrace.cluster.shipping import WorkerSetup
+from headrace.cluster.shipping import WorkerSetup, pickled_for_actors
 from headrace.cluster.supervision import StallWatch
 from headrace.core.messages import PolicySnapshot, RunStats, Span
+from headrace.core.schedules import Rates
 from headrace.errors import RoleLost, RunError
 from headrace.run.interrupts import Interrupts
 from headrace.run.pipeline.base import HURRY_S, OWED_UPDATES_S, Snapshot
@@ -141,8 +142,7 @@ class RayPipeline:
         return stats
 
     def snapshot(self, with_replay: bool, at_rest: bool) -> Snapshot:
-        while self._supervise(self.coordinator.pause.remote(POLL_S)).updates_in_flight:
-            continue
+        self._pause()
         learner_arrays = self.learner.snapshot.remote()
         coordinator_state = self._from_replay(self.coordinator.state.remote())
         shards = []
@@ -160,6 +160,11 @@ class RayPipeline:
             self._from_replay(self.coordinator.advance.remote(None, 0))
         return snapshot
 
+    def set_learning_rates(self, rates: Rates) -> None:
+        self._pause()
+        timeout_s = max(self._call_timeout_s, self._settings.env_runner_restore_timeout_s)  # it may have to compile
+        self.compile_time_s = get_result(self.learner.set_learning_rates.remote(rates), "the learner", timeout_s)
+
     def policy_snapshot(self) -> PolicySnapshot:
         policy = self._from_replay(self.coordinator.policy_snapshot.remote())
         vector = policy.weights.vector
@@ -172,6 +177,11 @@ class RayPipeline:
 
     def evaluate(self, env_steps: int, policy: PolicySnapshot) -> RemoteEvaluation:
         return self._evaluators.evaluate(policy, env_steps)
+
+    def _pause(self) -> None:
+        """Pauses all roles, and returns once the learner is between blocks."""
+        while self._supervise(self.coordinator.pause.remote(POLL_S)).updates_in_flight:
+            continue
 
     def _supervise(self, stats_call: Call, stall_is_excused: bool = False) -> RunStats:
         """Returns the stats that the coordinator replies with, after checking on the learner and the env runners."""
