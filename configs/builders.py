@@ -20,6 +20,7 @@ from headrace.errors import InputError
 
 # Setting one of these again updates the earlier dict instead of replacing it. So does setting a section again.
 _MERGED_DICTS = ("env_config", "augmentation_config", "model_config", "optimization")
+_OPTIONS = ("init_from",)  # In a file, these keys stand beside `config`.
 _INTERNAL_ATTRIBUTES = ("_values", "_set_at", "_run", "_algorithm")
 
 
@@ -118,11 +119,14 @@ class ConfigBuilder:
     def as_document(self, label: str) -> Document:
         """Returns the keys as an experiment. If one file set them all, messages can point at its lines."""
         config = {key: value for key, value in plain_copy(self._values).items() if key != "run"}
-        experiment = {"run": self._algorithm, "config": config}
+        options = {key: config.pop(key) for key in _OPTIONS if key in config}
+        experiment = {"run": self._algorithm, **options, "config": config}
         files = {file for file, _ in self._set_at.values()}
         if len(files) != 1:
             return Document(experiment, label, lines={})
-        lines: dict[KeyPath, int] = {("config", key): line for key, (_, line) in self._set_at.items()}
+        lines: dict[KeyPath, int] = {
+            (key,) if key in _OPTIONS else ("config", key): line for key, (_, line) in self._set_at.items()
+        }
         return Document(experiment, files.pop(), lines)
 
     def __getattr__(self, name: str) -> Any:
@@ -160,7 +164,7 @@ class ConfigBuilder:
     def _defaults(self) -> dict[str, Any]:
         """Returns the algorithm's defaults, with those of RLlib's dicts that scripts change in place."""
         defaults = settings_class(self._algorithm).model_validate({}).model_dump()
-        rllib_defaults: dict[str, Any] = {"env": None, "model_config": {}, "num_learners": 0}
+        rllib_defaults: dict[str, Any] = {"env": None, "model_config": {}, "num_learners": 0, **dict.fromkeys(_OPTIONS)}
         rllib_defaults |= dict.fromkeys(("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2"), True)
         if _newest_name("optimization.entropy_learning_rate") in defaults:
             rllib_defaults["optimization"] = {}

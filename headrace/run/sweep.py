@@ -36,6 +36,7 @@ from headrace.run.reporting.progress import messages_on_stderr
 from headrace.run.reporting.results import Result, nested
 from headrace.run.reporting.sweep_summary import final_return, format_table, summarise
 from headrace.run.saving.directory import SUMMARY, check_not_foreign, check_usable, holds_a_run
+from headrace.run.saving.initial_networks import check_init_from
 
 if TYPE_CHECKING:
     from headrace.cluster.shipping import WorkerSetup
@@ -127,9 +128,9 @@ def _prepare_trials(
         try:
             prepared = prepare_and_check(experiment, on_this_machine=not address, logged_notices=logged_notices)
             trials[number] = prepared
-            check_imports(experiment, in_workers=True)
-            if not resume:  # this only checks the demonstrations, since each trial reads its own
+            if not resume:  # these are only checked here, since each trial reads its own
                 open_demonstrations(prepared.experiment, prepared.plan, prepared.plan.settings.demonstrations.source)
+                check_init_from(prepared.experiment, prepared)
         except RunError as error:  # the env has failed, perhaps only with this trial's setting
             errors[number] = error
     return trials, errors

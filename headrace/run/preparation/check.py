@@ -95,6 +95,7 @@ def describe(experiment: Experiment, with_env: bool) -> dict[str, Any]:
     shortages = gpu_shortages(experiment)
     env_facts: dict[str, Any] = dict.fromkeys(["replay_bytes", "learner_bytes", "object_store_bytes", "images"])
     logged_notices: list[str] = []
+    prepared = None
     if with_env:
         from headrace.run.preparation.preflight import prepare
         from headrace.run.preparation.shortages import memory_shortages
@@ -104,6 +105,10 @@ def describe(experiment: Experiment, with_env: bool) -> dict[str, Any]:
             env_facts = _env_facts(prepared)
         experiment = prepared.experiment
         shortages += memory_shortages(prepared)
+    if experiment.options.init_from:
+        from headrace.run.saving.initial_networks import check_init_from
+
+        check_init_from(experiment, prepared)
     notices = experiment.renamings + notices_of(experiment) + logged_notices + shortages
     if not experiment.stop:
         notices.append(experiment.about("stop", NO_STOP))

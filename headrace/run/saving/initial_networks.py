@@ -4,11 +4,12 @@ The pipeline gets them as a temporary checkpoint in which no step has been made,
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from headrace.checkpoint.store import FILTER, LEARNER, Checkpoint, read_from
+from headrace.configs.loading.experiment import Experiment
 from headrace.core.checked_files import CheckedFiles
 from headrace.core.paths import Location
 from headrace.errors import InputError
@@ -19,13 +20,34 @@ from headrace.run.saving import resume
 _REMEDY = "Set it back, as in that run's params.json, or remove init_from."
 
 
+def check_init_from(experiment: Experiment, prepared: Prepared | None) -> None:
+    """Raises `InputError` unless a run could start from its `init_from`. Without `prepared`, that is only opened."""
+    source = experiment.options.init_from
+    if source and prepared:
+        InitialNetworks(prepared, source)
+    elif source:
+        _read_source(experiment, source, lambda _: None)
+
+
+def _read_source(experiment: Experiment, source: Location, read: Callable[[Checkpoint], None]) -> None:
+    """Calls `read` on the full checkpoint that `init_from` names, or raises an `InputError` about that key."""
+    try:
+        newest = read_from(source, lambda checkpoint: checkpoint)
+    except InputError as error:
+        raise InputError(experiment.about("init_from", str(error))) from None
+    if not newest.resumable:
+        problem = f"{newest.path} is only a policy. Name its run directory, or a full checkpoint."
+        raise InputError(experiment.about("init_from", problem))
+    read_from(source, read)
+
+
 class InitialNetworks:
     """Holds what a run takes from the checkpoint that `init_from` names, which may be deleted once this is built."""
 
     def __init__(self, prepared: Prepared, source: Location) -> None:
         """Reads the checkpoint, or raises `InputError` if its networks are not those of the config."""
         self._prepared = prepared
-        read_from(source, self._read)
+        _read_source(prepared.experiment, source, self._read)
 
     @contextmanager
     def as_checkpoint(self) -> Iterator[Checkpoint]:
@@ -45,9 +67,6 @@ class InitialNetworks:
 
     def _read(self, checkpoint: Checkpoint) -> None:
         prepared = self._prepared
-        if not checkpoint.resumable:
-            problem = f"{checkpoint.path} is only a policy. Name its run directory, or a full checkpoint."
-            raise InputError(prepared.experiment.about("init_from", problem))
         resume.check_suits(prepared, checkpoint, _REMEDY, may_differ={"n_step"})
         if any(resume.notices_of_kept_networks(prepared, checkpoint)):
             problem = f"{checkpoint.path} has networks that this config no longer builds. Only restore can continue it."
