@@ -127,6 +127,32 @@ def test_a_batch_of_images_gets_the_released_actions():
     np.testing.assert_allclose(headrace.load_policy(folder).act_batch(images), actions, atol=1e-5)
 
 
+def convolved(layer, image, stride):
+    """Returns the flat features of one convolution without padding, over an image of [height, width, channels]."""
+    windows = np.lib.stride_tricks.sliding_window_view(image, layer["kernel"].shape[:2], axis=(0, 1))
+    sums = np.einsum("yxcij,ijco->yxo", windows[::stride, ::stride], np.asarray(layer["kernel"], float))
+    return np.maximum(sums + layer["bias"], 0).reshape(1, -1)
+
+
+@pytest.mark.parametrize("run", ["SimpleQ", "SAC"])
+def test_q_values_see_a_stack_of_images_whose_channels_come_first(run):
+    leaf = LeafSpec((), (3, 9, 9), "uint8", scale=1 / 255, chosen_axes=(1, 2))
+    specs = Specs((leaf,), (CONTINUOUS if run == "SAC" else DISCRETE).action)
+    policy, state = saved(run, specs, frame_stack=2, model={"conv_filters": [[2, 3, 2, "valid"]]})
+    frames = [board(leaf.shape, number) for number in (1, 2)]
+    policy.act(frames[0])
+    image = np.concatenate(frames).transpose(1, 2, 0) / 255
+    params = (state.critics if run == "SAC" else state.online)["params"]
+    features = convolved(params["encoder"]["image0"]["Convolution_0"], image, stride=2)
+    if run == "SAC":
+        heads = {"params": {name: layers for name, layers in params.items() if name != "encoder"}}
+        expected = by_hand.critics(heads, np.hstack([features, [[0.5, -0.5]]])).min()
+        assert policy.q_values(frames[1], [0.5, 350]) == pytest.approx(expected, abs=1e-4)
+    else:
+        expected = by_hand.mlp(params["head"], features, "relu", last_is_linear=True)[0]
+        np.testing.assert_allclose(policy.q_values(frames[1]), expected, atol=1e-4)
+
+
 def test_every_built_in_algorithm_has_q_values_from_a_field_of_its_state_or_from_its_weights():
     for run in ALGORITHMS:
         plan = plan_for(run)
