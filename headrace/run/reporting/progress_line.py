@@ -102,7 +102,7 @@ def _success_rate(result: FlatResult, prefix: str) -> float | None:
     for name in _SUCCESS_KEYS:
         key = f"{prefix}{result_keys.EPISODE_METRICS}{name}"
         mean = result.get(f"{key}_mean")
-        if mean is not None and result.get(f"{key}_min", mean) >= 0 and result.get(f"{key}_max", mean) <= 1:
+        if mean is not None and result.get(f"{key}_min", 0) >= 0 and result.get(f"{key}_max", 1) <= 1:
             return mean
     return None
 
