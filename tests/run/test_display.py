@@ -116,6 +116,18 @@ def test_the_speed_of_warm_up_is_not_taken_for_that_of_learning(shown):
     assert learning.endswith("  1:39 left")
 
 
+@pytest.mark.parametrize(
+    ("stop", "ending"),
+    [
+        ({STEPS: 10**6, "time_total_s": 50}, "steps/s  0:08 left"),
+        ({"time_total_s": 50, "env_runners/episode_return_mean": 500}, "steps/s  <0:08 left"),
+        ({STEPS: 10**6, "env_runners/episode_return_mean": 500}, "steps/s"),
+    ],
+)
+def test_in_warm_up_only_a_time_limit_gives_an_upper_bound_on_the_time_left(stop, ending, shown):
+    assert shown([Status(RESULT, warm_up_end=100_000)], stop)[-1].endswith(ending)
+
+
 def test_the_advice_comes_once_during_the_run(shown):
     messages = shown([Status(RESULT | {"time_total_s": seconds}, None, busy("env")) for seconds in (3, 12, 13, 99)], {})
     assert ["The bottleneck is env" in message for message in messages] == [False] * 3 + [True] + [False] * 2

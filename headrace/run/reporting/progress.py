@@ -124,11 +124,13 @@ class Progress:
     def _left(self, status: Status) -> str | None:
         """Returns the time until a stop condition, with < or > if it is only a bound, or None if it is unknown."""
         predictable = [key for key in _STEADY_KEYS if key in self._stop and self._rate(key)]
-        may_stop_sooner = len(predictable) < len(self._stop)
-        will_slow_down = status.warm_up_end is not None and predictable != [result_keys.TIME]
-        if not predictable or (may_stop_sooner and will_slow_down):
+        if not predictable:
             return None
-        left_s = min((self._stop[key] - status.result[key]) / self._rate(key) for key in predictable)
+        left_s, nearest = min(((self._stop[key] - status.result[key]) / self._rate(key), key) for key in predictable)
+        may_stop_sooner = len(predictable) < len(self._stop)
+        will_slow_down = status.warm_up_end is not None and nearest != result_keys.TIME
+        if may_stop_sooner and will_slow_down:
+            return None
         bound = "<" if may_stop_sooner else ">" if will_slow_down else ""
         return bound + format_duration(left_s)
 
