@@ -61,7 +61,7 @@ def test_an_error_in_the_driver_is_named_for_what_it_is_and_loses_nothing(error,
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(Driver, "_warn_of_absent_stop_keys", fail)
+    monkeypatch.setattr("headrace.run.driver.RunNotices.at_result", fail)
     with pytest.raises((headrace.RunError, ZeroDivisionError), match=error.args[-1]) as raised:
         headrace.train(experiment(), output="run")
     assert "could not be written" not in str(raised.value)
