@@ -54,12 +54,12 @@ def status_bytes(field: str) -> int:
 
 
 def measure(path: Path, small_path: Path) -> tuple[float, int, int]:
-    """Returns the seconds, the table's bytes and the peak bytes of one load, after a small one has loaded the code."""
+    """Returns the CPU seconds, the table's bytes and the peak bytes of one load. A small load warms it up."""
     load(small_path)
     before = status_bytes("VmRSS")
-    began = time.perf_counter()
+    began = time.process_time()
     table = load(path)
-    return time.perf_counter() - began, table.nbytes, status_bytes("VmHWM") - before
+    return time.process_time() - began, table.nbytes, status_bytes("VmHWM") - before
 
 
 def main() -> None:
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--format", choices=["parquet", "csv"], default="parquet")
     parser.add_argument("--interleaved", action="store_true", help="keep every episode open until the last rows")
     options = parser.parse_args()
-    print("| Rows | Seconds | Table, MB | Peak, MB |\n|---|---|---|---|")
+    print("| Rows | CPU seconds | Table, MB | Peak, MB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         path, small_path = (Path(folder, f"{name}.{options.format}") for name in ("log", "small"))
         write_log(small_path, EPISODE_ROWS, is_interleaved=False)

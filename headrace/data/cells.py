@@ -16,7 +16,13 @@ _MISSING_WORDS = ["", "na", "n/a", "#n/a", "nan", "null", "none"]
 _TRUE_WORDS = ["true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"]
 _FALSE_WORDS = ["false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"]
 _NUMBER = r"^-?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-_ROUNDED_ID = r"^\d([.,]\d+)?E\+\d+$"  # what a spreadsheet makes of a long number
+_SPACES = "[ \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+_SPACED_THOUSANDS = rf"^-?\d{{1,3}}({_SPACES}\d{{3}})+(\.\d*)?$"
+_PROBLEM_BY_ID_PATTERN = {
+    "^$": MISSING,
+    r"^\d([.,]\d+)?E\+\d+$": "a spreadsheet has rounded this id. Save it as text.",
+    r"(?i)^((grand |sub)?totals?|sum|summe|gesamt|average|mean):?$": "this is a row of totals, not a step. Remove it.",
+}
 _MAX_SHOWN_CHARACTERS = 40
 
 
@@ -58,7 +64,7 @@ def episode_ids_in(batch: Batch) -> tuple[list[str], np.ndarray]:
         except pa.ArrowException:  # bytes, such as a UUID's, or a list
             column = pa.array(["" if value is None else str(value) for value in column.to_pylist()])
         encoded = column.dictionary_encode()
-        for pattern, problem in (("^$", MISSING), (_ROUNDED_ID, "a spreadsheet has rounded this id. Save it as text.")):
+        for pattern, problem in _PROBLEM_BY_ID_PATTERN.items():
             is_bad = _flags(pc.match_substring_regex(encoded.dictionary, pattern))
             if is_bad.any():
                 raise batch.error(int(is_bad[encoded.indices.to_numpy()].argmax()), name, problem)
@@ -103,6 +109,8 @@ def _from_objects(cells: list[Any], batch: Batch, name: str) -> Numbers:
         try:
             is_packed = isinstance(cell, bytes) or (isinstance(cell, str) and cell.startswith(PACKED_PREFIX))
             array = np.asarray(unpack_array(cell) if is_packed else cell)
+            if array.dtype.kind == "U" and np.strings.isdecimal(np.strings.lstrip(array, "-")).all():
+                array = array.astype(np.int64)
             arrays[index] = array if array.dtype.kind in "biuf" else array.astype(np.float64)
         except Unreadable as error:
             raise batch.error(index, name, str(error)) from None
@@ -162,8 +170,10 @@ def _without_thousands(text: pa.Array, separator: str, batch: Batch, name: str, 
 
 
 def _words_as_numbers(text: pa.Array) -> pa.Array:
-    """Returns the text in lower case, with 1 and 0 for truth values, null for missing ones, and plain signs."""
+    """Returns the text in lower case, with 1 and 0 for truth values, null for missing ones, and plain numbers."""
     text = pc.utf8_ltrim(pc.replace_substring(pc.utf8_lower(text), "\N{MINUS SIGN}", "-"), "+")
+    is_spaced = pc.match_substring_regex(text, _SPACED_THOUSANDS)
+    text = pc.if_else(is_spaced, pc.replace_substring_regex(text, _SPACES, ""), text)
     for words, number in ((_TRUE_WORDS, "1"), (_FALSE_WORDS, "0"), (_MISSING_WORDS, None)):
         text = pc.if_else(pc.is_in(text, pa.array(words)), pa.scalar(number, pa.string()), text)
     return text

@@ -76,6 +76,11 @@ def test_json_lines_give_their_transitions_also_when_zipped(form, monkeypatch):
     assert transitions(opened("log.zip")) == WANTED
 
 
+def test_integers_that_are_written_as_text_are_a_discrete_action():
+    dataset = opened(write_json([fragments(3)[0] | {"actions": ["-1", "0", "1"]}]))
+    assert (dataset.specs.action.classes, dataset.specs.action.starts) == ((3,), (-1,))
+
+
 @pytest.mark.parametrize("prepare", [dict, compressed])
 def test_parquet_with_a_step_in_each_row_gives_its_transitions(prepare):
     assert transitions(opened(write_parquet("log.parquet", [prepare(step) for step in steps()]))) == WANTED
