@@ -70,6 +70,7 @@ def test_a_builder_takes_the_key():
     assert load_experiments(builder.to_dict())[0].options.init_from == str(SOURCE)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("shared_ray")
 def test_each_trial_of_a_sweep_starts_from_the_source_which_is_checked_first():
     shutil.copytree(SOURCE, "source")

@@ -56,7 +56,10 @@ def reading(algo):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "rates"),
-    [("DQN", {"lr": [(0, 0.04), (100, 0.0)]}), ("SAC", {"actor_lr": 0.01, "critic_lr": 0.02, "alpha_lr": 0.0})],
+    [
+        ("DQN", {"lr": [(0, 0.04), (100, 0.0)]}),
+        pytest.param("SAC", {"actor_lr": 0.01, "critic_lr": 0.02, "alpha_lr": 0.0}, marks=pytest.mark.long),
+    ],
 )
 def test_a_learner_with_changed_rates_learns_as_one_that_was_built_with_them(run, rates, compilations):
     plan = plan_for(run)

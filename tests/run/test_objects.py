@@ -125,6 +125,7 @@ def test_objects_train_and_must_be_passed_to_whatever_opens_the_checkpoint(throu
     assert headrace.train(resumed, output="run", resume=True).metrics["training_iteration"] == 2
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_code_of_a_script_needs_no_passing_there_and_can_move_to_a_module(monkeypatch, caplog):
     scripted = type("Small", (networks.Small,), {"__module__": "__main__"})
@@ -144,6 +145,7 @@ def test_code_of_a_script_needs_no_passing_there_and_can_move_to_a_module(monkey
     assert newest("run").files.read_arrays(LEARNER)["updates"] == before + 10
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_module_that_holds_other_modules_resumes_and_loads_from_another_instance():
     def network():
