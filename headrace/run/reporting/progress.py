@@ -1,4 +1,4 @@
-"""Prints a run's messages and progress to stderr. Progress is one live line on a terminal, and else plain lines."""
+"""Prints a run's messages and progress to stderr. On a terminal or in a notebook, progress is one live line."""
 
 import logging
 import math
@@ -17,6 +17,7 @@ from headrace.configs import result_keys
 from headrace.configs.schema.common import Settings
 from headrace.core.streams import open_missing_streams
 from headrace.run.reporting.bottleneck import verdict
+from headrace.run.reporting.notebook import NotebookLine, is_in_notebook
 from headrace.run.reporting.progress_line import Pace, Status, format_duration, legend, progress_line
 from headrace.run.reporting.results import FlatResult
 
@@ -45,6 +46,7 @@ class Progress:
         self._updated_at = -PLAIN_EVERY_S
         self._printed_at = -PLAIN_EVERY_S
         self._console = Console(file=sys.stderr, highlight=False, soft_wrap=True)
+        self._notebook_line = NotebookLine() if is_in_notebook() else None
         self._live: Live | None = None
         if sys.stderr.isatty() and not self._console.is_dumb_terminal:
             self._live = Live(
@@ -99,6 +101,8 @@ class Progress:
         if self._live:
             with suppress(OSError):
                 self._live.update(Text(self._line(status, last, self._console.width - 1)), refresh=True)
+        elif self._notebook_line:
+            self._notebook_line.update(self._line(status, last))
         elif last or now - self._printed_at >= PLAIN_EVERY_S:
             self._printed_at = now
             log.info(self._line(status, last))
