@@ -9,8 +9,6 @@ PARTS = _RUNNER_PARTS + _OTHER_PARTS
 
 # Through Ray, a role that is busy for less than this fraction of the time is not what the others wait for.
 MIN_BOTTLENECK_FRACTION = 0.6
-# In one process the parts take turns. If together they take less than this, the driver's own work takes the most.
-MIN_TOTAL_FRACTION = 0.5
 # Work is counted when it ends, so the fractions of a shorter time than this say little.
 MIN_MEASURED_S = 2.0
 
@@ -23,7 +21,7 @@ _REMEDIES = {
 }
 _ALL_ROLES_WAIT = "The roles mostly wait, for messages, cores or the driver: raise max_policy_lag, or use more cores."
 _DRIVER_IS_BUSY = (
-    "Most of the time goes to results, callbacks, evaluations and checkpoints: "
+    "More time goes to results, callbacks, evaluations and checkpoints than to any of these: "
     "raise min_sample_timesteps_per_iteration or evaluation_interval."
 )
 
@@ -80,7 +78,8 @@ def busiest_part(fractions: dict[str, float], settings: Settings) -> str | None:
     busiest = max(loads, key=loads.__getitem__)
     if settings.num_env_runners:
         return busiest if loads[busiest] >= MIN_BOTTLENECK_FRACTION else None
-    return busiest if sum(fractions.values()) >= MIN_TOTAL_FRACTION else None
+    drivers_own_work = 1 - sum(fractions.values())  # In one process the parts take turns, and this is what is left.
+    return busiest if loads[busiest] >= drivers_own_work else None
 
 
 def verdict(fractions: dict[str, float], settings: Settings, heading: str = "Time at work") -> str:
