@@ -17,6 +17,8 @@ LEARNING_RATES = {
     "critic_lr": "learners/qf_learning_rate",
     "alpha_lr": "learners/alpha_learning_rate",
 }
+# The evaluations that must still meet a stop condition. Only a run with `evaluation_passes_to_stop` above 1 has it.
+PASSES_LEFT = "evaluation/num_passes_left"
 
 # Every run has these keys.
 METRICS = (

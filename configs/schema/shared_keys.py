@@ -182,6 +182,9 @@ class SharedKeys(Section):
     evaluation_interval: IntervalValue | None = None
     """The interval between evaluations: a number of iterations, env steps as in `5000 steps`, or time as in `30 s`,
     `10 min` or `2 h`. If unset or 0, the run does not evaluate."""
+    evaluation_passes_to_stop: PositiveCount = 1
+    """The number of evaluations in a row that must meet a stop condition on an `evaluation/` key. With more than one,
+    a lucky evaluation does not end the run."""
     evaluation_duration: PositiveCount = 10
     """The length of an evaluation, in the unit that `evaluation_duration_unit` gives."""
     evaluation_duration_unit: Literal["episodes", "timesteps"] = "episodes"

@@ -107,7 +107,7 @@ class Driver:
         self._evaluations: Evaluations | None = None
         if self._settings.evaluators:
             best = BestPolicy(directory, pipeline.weight_layout)
-            self._evaluations = Evaluations(pipeline, interrupts, best, self.last_result)
+            self._evaluations = Evaluations(prepared.experiment, pipeline, interrupts, best, self.last_result)
         self._callback = ResultCallback(self._settings, self.last_result)
         self._exact_values = exact_values.encode_arguments(self._settings)
         self._metric_names = MetricNames(

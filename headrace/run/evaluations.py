@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable
 
 from headrace.checkpoint.manifest import Manifest
+from headrace.configs.loading.experiment import Experiment
+from headrace.configs.result_keys import PASSES_LEFT
 from headrace.core.messages import PolicySnapshot, RunStats
 from headrace.run.interrupts import Interrupts
 from headrace.run.pipeline.base import PendingEvaluation, Pipeline
-from headrace.run.reporting.results import FlatResult, evaluation_result
+from headrace.run.reporting.results import FlatResult, evaluation_result, reached
 from headrace.run.saving.best import BestPolicy
 
 POLL_S = 0.1  # how long the driver waits at a time, between checks for signals and for lost roles
@@ -20,7 +22,16 @@ log = logging.getLogger("headrace")
 class Evaluations:
     """Starts evaluations when the driver says that they are due, and offers each evaluated policy to `best`."""
 
-    def __init__(self, pipeline: Pipeline, interrupts: Interrupts, best: BestPolicy, last_result: FlatResult) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        pipeline: Pipeline,
+        interrupts: Interrupts,
+        best: BestPolicy,
+        last_result: FlatResult,
+    ) -> None:
+        self._stop = experiment.stop
+        self._passes_to_stop = experiment.settings.evaluation_passes_to_stop
         self._pipeline = pipeline
         self._interrupts = interrupts
         self._best = best
@@ -28,6 +39,8 @@ class Evaluations:
         # Every result repeats the metrics of the latest evaluation, also after a resume.
         resumed = {key: value for key, value in last_result.items() if key.startswith(EVALUATION_PREFIX)}
         self.metrics: FlatResult = evaluation_result(None) | resumed
+        passes_left = self.metrics.pop(PASSES_LEFT, self._passes_to_stop)
+        self._record_passes_left(min(passes_left, self._passes_to_stop))
 
     @property
     def is_busy(self) -> bool:
@@ -62,8 +75,16 @@ class Evaluations:
         self._pending = None
         # An evaluation that failed, or that a signal cut short, leaves the earlier metrics in place.
         if evaluation and not (evaluation.cut_short and self._interrupts.received):
+            passes_left = self.metrics.get(PASSES_LEFT, 1)
             self.metrics = evaluation_result(evaluation)
+            has_passed = reached(self.metrics, self._stop) and not evaluation.cut_short
+            self._record_passes_left(max(0, passes_left - 1) if has_passed else self._passes_to_stop)
             if evaluation.cut_short:
                 log.warning("An evaluation was cut short by evaluation_sample_timeout_s.")
             else:
                 self._best.offer(policy, make_manifest())
+
+    def _record_passes_left(self, count: int) -> None:
+        """Puts the count into the results, where it holds back the stop conditions on evaluations until it is 0."""
+        if self._passes_to_stop > 1:
+            self.metrics[PASSES_LEFT] = count

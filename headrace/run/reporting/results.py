@@ -10,6 +10,7 @@ from statistics import fmean, mean
 from typing import Any
 
 from headrace.configs import result_keys
+from headrace.configs.result_keys import PASSES_LEFT
 from headrace.core.messages import Evaluation, RunStats
 from headrace.core.nested import flatten, unflatten
 
@@ -76,6 +77,8 @@ def evaluation_result(evaluation: Evaluation | None) -> FlatResult:
 def reached(result: FlatResult, stop: dict[str, float]) -> str | None:
     """Returns the key of the first stop condition that this result meets, if it meets any."""
     for key, threshold in stop.items():
+        if key.startswith("evaluation/") and result.get(PASSES_LEFT):
+            continue
         if result.get(key) is not None and result[key] >= threshold:
             return key
     return None
