@@ -8,7 +8,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from headrace.actors.envs import envpool_env
+from headrace.actors.envs import envpool_env, obstacles
 from headrace.actors.envs.ale_vector import AleVectorSource
 from headrace.actors.envs.atari import WRAPPER_ADVICE, Atari, is_raw_atari, is_wrapped_atari
 from headrace.actors.envs.batched import is_batched
@@ -104,6 +104,7 @@ class EnvFactory:
             return self._wrapped_vector(env)
         if hasattr(env, "possible_agents") or hasattr(env, "get_agent_ids"):
             raise EnvLookupError("is a multi-agent env, and Headrace trains a single agent.")
+        env, wrappers = self._converted(env)
         limit_is_chosen = isinstance(self.source, EnvSpec) and "max_episode_steps" in settings.env_config
         if settings.horizon and not limit_is_chosen:
             env = without_time_limits(env)
@@ -112,7 +113,7 @@ class EnvFactory:
             env = Atari(env, settings.model.dim)
         if settings.horizon:
             env = Horizon(env, settings.horizon, warns=worker_index <= 1 and vector_index == 0)
-        return self._wrapped(env)
+        return self._wrapped(env, wrappers)
 
     @exits_as_errors()
     def make_native_vector(self, count: int) -> VectorEnv:
@@ -170,14 +171,28 @@ class EnvFactory:
             raise EnvLookupError(_argument_mismatch(self.source, settings.env_config), "env_config")
         return self.source(**self._own_config())
 
+    def _converted(self, env: Any) -> tuple[Any, list[tuple[str, dict[str, Any]]]]:
+        """Applies a first wrapper that converts another library's env, and returns the env and the other wrappers."""
+        wrappers = self.wrappers
+        if isinstance(env, gym.Env) or not hasattr(env, "reset"):
+            return env, wrappers
+        if wrappers and imports.split(wrappers[0][0])[0].partition(".")[0] == obstacles.CONVERTERS:
+            converter, arguments = wrappers.pop(0)
+            return _wrapper(converter)(env=env, **deepcopy(arguments)), wrappers
+        advice = obstacles.converter_advice(env, takes_seed=_takes(env.reset, seed=0))
+        if advice and not wrappers:
+            raise EnvLookupError(advice)
+        return env, wrappers
+
     def _wrapped_vector(self, env: VectorEnv) -> VectorEnv:
         if self.settings.horizon:
             raise EnvLookupError("cannot limit a vector env that a factory made. Give it its own limit.", "horizon")
         return self._wrapped(env)
 
-    def _wrapped(self, env: Any) -> Any:
+    def _wrapped(self, env: Any, wrappers: list[tuple[str, dict[str, Any]]] | None = None) -> Any:
+        """Returns the env inside `wrappers`, or by default inside all of `env_wrappers`."""
         jax_kinds.refuse_functional_vector(env)
-        for name, arguments in self.wrappers:
+        for name, arguments in self.wrappers if wrappers is None else wrappers:
             wrap = _wrapper(name)
             if not _takes(wrap, env, **arguments):
                 signature = inspect.signature(wrap)

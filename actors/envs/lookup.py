@@ -3,11 +3,13 @@
 import importlib
 import re
 import sys
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from headrace.actors.envs import obstacles
 from headrace.core import imports
 from headrace.core.naming import is_lost
 from headrace.errors import needs_extra, suggestion
@@ -46,7 +48,10 @@ def find_env(name: str) -> Any:
     if attribute in gym.registry and not hasattr(module, attribute):
         return gym.spec(attribute)
     if not imports.is_import_path(name):
-        raise imports.NotFound(f"{module_name} registers no env {attribute}.{suggestion(attribute, gym.registry)}")
+        if module_name.startswith("dm_control"):
+            return _registered(f"dm_control/{attribute.removeprefix('dm_control/')}")
+        problem = f"{module_name} registers no env {attribute}.{suggestion(attribute, gym.registry)}"
+        raise imports.NotFound(obstacles.old_gym_advice(name, attribute) or problem)
     return imports.find_constructor(name, _can_step, "a Gymnasium env")
 
 
@@ -79,6 +84,12 @@ def _registered(name: str) -> EnvSpec:
 
 
 def _register_known_families(name: str) -> None:
+    """Imports the package that registers an id, if the id shows which that is."""
+    if family := obstacles.family_of(name):
+        if find_spec(family.module) is None or (name.startswith("dm_control/") and find_spec("dm_control") is None):
+            raise imports.NotFound(f"{name} needs a package. Run: {obstacles.pip_line(family.requirement)}")
+        imports.import_module(family.module, name)
+        return
     minatar = name.startswith("MinAtar/")
     try:
         module = importlib.import_module("minatar.gym" if minatar else "ale_py")

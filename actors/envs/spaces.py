@@ -13,16 +13,22 @@ MAX_ACTION_CHOICES = 4096  # for products of several discrete actions
 # Bounds like float32's maximum are a way of saying "unbounded".
 MAX_ACTION_BOUND = 1e18
 MAX_WHOLE_ACTION = 2**24  # float32 holds every whole number below
+_SUPPORTED = spaces.Dict | spaces.Tuple | spaces.Discrete | spaces.MultiDiscrete | spaces.Box | spaces.MultiBinary
 
 
 class SpaceError(ValueError):
-    """A space that Headrace cannot use. The message gives the remedy."""
+    """A space that Headrace cannot use. The message gives the remedy, unless adding `wrapper` to `env_wrappers` is."""
+
+    def __init__(self, message: str, wrapper: str | dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.wrapper = wrapper
 
 
 def specs_of(
     observation_space: Any, action_space: Any, mask_key: str | None, action_bound: float | None = None
 ) -> Specs:
     """Returns the specs of one env's spaces. `action_bound` limits each dimension of a Box of actions."""
+    _check_dict_parts(observation_space)
     leaves = tuple(_leaves(observation_space, ()))
     if not leaves:
         raise SpaceError(f"its observation space {observation_space} holds no values. Give it at least one.")
@@ -34,6 +40,21 @@ def specs_of(
             "entry for each, or set action_mask_key: null to treat it as an ordinary observation."
         )
     return Specs(leaves, action, mask)
+
+
+def _check_dict_parts(space: Any) -> None:
+    """Raises `SpaceError` with a wrapper that drops them, if some of a Dict's parts have no fixed shape."""
+    if not isinstance(space, spaces.Dict):
+        return
+    kept = [key for key, part in space.items() if isinstance(part, _SUPPORTED)]
+    dropped = [key for key, part in space.items() if key not in kept and isinstance(part, spaces.Space)]
+    if not kept or not dropped:
+        return
+    wrapper: str | dict[str, Any] = {"gymnasium.wrappers:FilterObservation": {"filter_keys": kept}}
+    if type(space[dropped[0]]).__module__.startswith("minigrid.") and "image" in kept:
+        wrapper = "minigrid.wrappers:ImgObsWrapper"
+    problem = f"obs[{dropped[0]!r}] is a {type(space[dropped[0]]).__name__} space, which has no fixed shape."
+    raise SpaceError(f"{problem} Encode it with an ObservationWrapper, or train without it.", wrapper)
 
 
 def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[LeafSpec]:
@@ -86,7 +107,8 @@ def _action(space: Any, bound: float | None) -> ActionSpec:
     largest = float(np.finfo(space.dtype).max) if space.dtype.kind == "f" else MAX_WHOLE_ACTION
     if not low or max(map(abs, low + high)) >= min(MAX_ACTION_BOUND, largest) or not (bound or space.is_bounded()):
         raise SpaceError(
-            f"its action space {space} is unbounded. Give every dimension a finite low and high, or set action_bound."
+            f"its action space {space} is unbounded. Give every dimension a finite low and high, or set action_bound, "
+            "as in: --set action_bound=1"
         )
     return ActionSpec(_shape(space), space.dtype.name, low=low, high=high)
 

@@ -75,7 +75,8 @@ def checked_step_result(result: object) -> Sequence[Any]:
     """Returns what `env.step` returned, or raises a `TypeError` if it does not have Gymnasium's five parts."""
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise TypeError(
-            "step() must return (observation, reward, terminated, truncated, info). Shimmy converts old Gym envs."
+            "step() must return (observation, reward, terminated, truncated, info). Where the old Gym had four values, "
+            "write: return observation, reward, done, False, info"
         )
     return result
 
@@ -83,7 +84,9 @@ def checked_step_result(result: object) -> Sequence[Any]:
 def first_observation(result: object) -> object:
     """Returns the observation from what `env.reset` returned, or raises a `TypeError` if that has another form."""
     if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | None):
-        raise TypeError("reset() must return (observation, info). Shimmy converts envs of the old Gym.")
+        raise TypeError(
+            "reset() must return (observation, info). Where the old Gym had one value, write: return observation, {}"
+        )
     return result[0]
 
 

@@ -18,6 +18,7 @@ from headrace.actors.callbacks import check_callbacks
 from headrace.actors.envs.atari import is_wrapped_atari
 from headrace.actors.envs.factory import EnvFactory, EnvLookupError
 from headrace.actors.envs.inspection import inspect_env
+from headrace.actors.envs.obstacles import wrapper_option
 from headrace.actors.envs.seeding import seed_global_generators
 from headrace.actors.envs.simulators import REMEDY, find_simulator, keep_for_training, keeping_simulators
 from headrace.actors.envs.spaces import SpaceError
@@ -103,7 +104,10 @@ def explaining_env_errors(experiment: Experiment, in_evaluation: bool = False) -
     except EnvLookupError as error:
         raise bad_input(error.key, str(error)) from None
     except SpaceError as error:
-        raise bad_input("env", f"{experiment.env_name} cannot be used: {error}") from None
+        problem = f"{experiment.env_name} cannot be used: {error}"
+        if error.wrapper:
+            problem += f" For that, add: {wrapper_option([*experiment.settings.env_wrappers, error.wrapper])}"
+        raise bad_input("env", problem) from None
     except HeadraceError:
         raise
     except Exception as error:
@@ -273,6 +277,7 @@ def _gymnasiums_complaint(experiment: Experiment, error: Exception) -> tuple[str
         problem = str(error).split(" was raised")[0]  # Gymnasium appends the env's id and all its arguments
         return "env_config", f"does not suit the env: {problem}."
     if isinstance(error, gym.error.DependencyNotInstalled) or (in_gymnasium and isinstance(error, ImportError)):
-        cause = needs_extra("it", "mujoco") if "mujoco" in raised_in.parts else error
+        extra = next((extra for extra in ("mujoco", "box2d") if extra in raised_in.parts), None)
+        cause = needs_extra("it", extra) if extra else error
         return "env", f"{experiment.env_name} cannot be built: {cause}"
     return None
