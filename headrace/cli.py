@@ -20,9 +20,11 @@ app = typer.Typer(
 )
 
 Config = Annotated[
-    str,
+    str | None,
     typer.Argument(
-        metavar="CONFIG", help="A YAML, JSON or Python file, an RL Zoo file, or a name from `headrace list`."
+        metavar="[CONFIG]",
+        help="A YAML, JSON or Python file, an RL Zoo file, or a name from `headrace list`. Without one, the settings "
+        "are chosen for --env.",
     ),
 ]
 Sets = Annotated[
@@ -37,7 +39,7 @@ Env = Annotated[
     str | None,
     typer.Option(
         metavar="ID",
-        help="Use this env, a Gymnasium id or module:Name, instead of the file's. It picks an RL Zoo file's entry.",
+        help="The env, as a Gymnasium id or module:Name. It replaces a file's, and picks an RL Zoo file's entry.",
     ),
 ]
 Run = Annotated[
@@ -68,7 +70,7 @@ Name = Annotated[
 
 @app.command()
 def train(
-    config: Config,
+    config: Config = None,
     output: Annotated[
         str | None,
         typer.Option(metavar="DIR", help="The run directory, as a path or a URI. Default: a new one in runs/."),
@@ -105,8 +107,11 @@ def train(
 
 @app.command()
 def check(
-    config: Config,
+    config: Config = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_yaml: Annotated[
+        bool, typer.Option("--yaml", help="Print a short config file that runs the same, to save and edit.")
+    ] = False,
     no_env: Annotated[
         bool, typer.Option("--no-env", help="Check the config alone: import none of your code, and build no env.")
     ] = False,
@@ -119,19 +124,27 @@ def check(
     """Check a config and show what it will do, without training."""
     from headrace.configs.loading.trials import Overrides, load_experiments
     from headrace.run.gpu_use import keep_jax_on_cpu
-    from headrace.run.preparation.check import as_text, describe_all
+    from headrace.run.preparation.check import as_text, describe_all, keeping_simulators_if
+    from headrace.run.preparation.loading import load_trials
 
+    if as_json and as_yaml:
+        raise InputError("--json and --yaml each choose what is printed. Give one of them.")
     if not no_env:
         keep_jax_on_cpu()
     overrides = Overrides(
         sets=sets or (), stops=stops or (), env=env, run=run, experiment=name, imports_code=not no_env
     )
-    with _stdout_to_stderr():
-        experiments = load_experiments(config, overrides)
+    with _stdout_to_stderr(), keeping_simulators_if(with_env=not no_env):
+        experiments = load_experiments(config, overrides) if no_env else load_trials(config, overrides)
         trials = describe_all(experiments, with_env=not no_env)
     for notice in dict.fromkeys(notice for trial in trials for notice in trial["notices"]):
         _print_to_stderr(f"Notice: {notice}")
-    print(json.dumps(trials, indent=2) if as_json else "\n\n".join(map(as_text, trials)))
+    if as_yaml:
+        from headrace.configs.loading import short_form
+
+        print(short_form.as_yaml(experiments), end="")
+    else:
+        print(json.dumps(trials, indent=2) if as_json else "\n\n".join(map(as_text, trials)))
 
 
 @app.command()

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 from headrace.cluster.placement import ResourceRequest
 from headrace.cluster.ray_internals import claim_in_tune
 from headrace.configs.builders import ConfigBuilder
-from headrace.configs.loading.trials import load_experiments
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.core.imports import is_import_path
 from headrace.errors import InputError, needs_extra
 from headrace.run.algorithm_classes import class_for
 from headrace.run.gpu_use import dedicate_to_trial
+from headrace.run.preparation.loading import load_trials
 from headrace.run.stepwise import Algorithm
 
 try:
@@ -36,7 +36,7 @@ class Trainable(tune.Trainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         """Returns the trial's placement group. Its first bundle is for the trial's own process, the driver."""
-        settings = load_experiments(cls._with_run(config))[0].settings
+        settings = load_trials(cls._with_run(config))[0].settings
         request = ResourceRequest.of(settings, settings.real_gpus)
         if not request.runners:  # The learner runs in the driver.
             return tune.PlacementGroupFactory([request.learner])

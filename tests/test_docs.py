@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from headrace.configs import result_keys
-from headrace.configs.loading.trials import load_experiments
 from headrace.configs.reference import reference
+from headrace.run.preparation.loading import load_trials
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,12 +17,14 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_snippets_run_and_its_links_exist(page):
     text = page.read_text()
-    for language, code in re.findall(r"```(python|yaml)\n(.*?)```", text, re.S):
+    # The tutorial's snippets need its commands, so `test_tutorial.py` runs both.
+    snippets = [] if page.name == "tutorial.md" else re.findall(r"```(python|yaml)\n(.*?)```", text, re.S)
+    for language, code in snippets:
         if language == "python":
             exec(code, {"__name__": "snippet"})
         else:
             Path("snippet.yaml").write_text(code)
-            assert load_experiments("snippet.yaml")[0].notices == []
+            assert load_trials("snippet.yaml")[0].notices == []
     for target, _, heading in re.findall(r"\]\(([\w/.-]+)(#([\w-]+))?\)", text):
         assert (page.parent / target).exists()
         if heading:

@@ -1,7 +1,10 @@
-"""Plays briefly with random actions, which shows that an env can be stepped and how long its episodes are."""
+"""Plays briefly with random actions, which shows that an env can be stepped, how fast, and how its episodes end."""
 
 import time
+from collections import Counter
 from contextlib import closing
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,28 +19,64 @@ MAX_STEPS_PER_ENV = 300
 MAX_SECONDS = 1.0
 
 
+class RandomPlay(NamedTuple):
+    """What a brief play with random actions has shown."""
+
+    steps: int
+    starts: int  # The episodes that began after the first reset.
+    episode_lengths: list[int]  # Of the episodes that ended.
+    has_truncated: bool
+    step_s: float  # The mean wall time of an env step, with its part of the resets.
+    cpu_share: float  # The part of that time in which this process computed.
+
+
 def episode_starts_per_step(env_factory: EnvFactory, env_name: str = "the env") -> float:
     """Returns how many episodes start for each env step under random actions.
 
     Each start stores an observation without adding a transition, so short episodes need more replay memory.
-    `env_name` is what an error calls the env.
     """
+    play = play_randomly(env_factory, env_name, MAX_STEPS_PER_ENV)
+    return play.starts / play.steps
+
+
+def play_randomly(env_factory: EnvFactory, env_name: str, max_steps_per_env: int) -> RandomPlay:
+    """Plays as few envs as can be built for up to a second. `env_name` is what an error calls the env."""
     group = open_group(env_factory, worker_index=0, just_one=True)
     num_envs = group.count
     rng = np.random.default_rng(0)
-    deadline = time.monotonic() + MAX_SECONDS
     recorder = Recorder(group.specs, num_envs, frame_stack=1, reporting_envs=num_envs)
-    starts = -num_envs  # The first reset does not count.
-    steps = 0
+    step_types: Counter[int] = Counter()
+    lengths: list[int] = []
+
+    def step() -> tuple[int, float]:
+        """Steps the envs once, and returns the env steps made and the seconds that they took."""
+        actions = group.specs.action.to_env(_random_actions(recorder, num_envs, rng))
+        began = time.perf_counter()
+        group.step(recorder, actions)
+        seconds = time.perf_counter() - began
+        recording = recorder.take()
+        step_types.update(recording.records["kind"].tolist())
+        lengths.extend(length for _, length in recording.episodes)
+        return recording.steps, seconds
+
     with closing(group), blaming_env(f"trying {env_name} with random actions"):
         group.reset(recorder, seed=0)
-        while steps < MAX_STEPS_PER_ENV * num_envs and (not steps or time.monotonic() < deadline):
-            actions = _random_actions(recorder, num_envs, rng)
-            group.step(recorder, group.specs.action.to_env(actions))
-            recording = recorder.take()
-            starts += int((recording.records["kind"] == StepType.START).sum())
-            steps += recording.steps
-    return starts / steps
+        steps, _ = step()  # The first is not timed, since an env may load or compile something in it.
+        began, cpu_began = time.monotonic(), time.process_time()
+        durations: list[float] = []
+        while not durations or (steps < max_steps_per_env * num_envs and time.monotonic() < began + MAX_SECONDS):
+            new_steps, seconds = step()
+            steps += new_steps
+            durations.append(seconds)
+        cpu_share = (time.process_time() - cpu_began) / (time.monotonic() - began)
+    return RandomPlay(
+        steps=steps,
+        starts=step_types[StepType.START] - num_envs,
+        episode_lengths=lengths,
+        has_truncated=step_types[StepType.TRUNCATED] > 0,
+        step_s=fmean(durations) / num_envs,
+        cpu_share=min(1.0, cpu_share),
+    )
 
 
 def _random_actions(recorder: Recorder, num_envs: int, rng: np.random.Generator) -> np.ndarray:

@@ -10,10 +10,12 @@ from headrace.configs import result_keys
 from headrace.configs.diagnostics import Diagnostics, Origin, Origins, dotted
 from headrace.configs.loading.entries import Layer, path_of
 from headrace.configs.loading.options import Options, inactive_options, resolve_options
-from headrace.configs.loading.resumed import LASTING_OPTIONS, ResumedRun
+from headrace.configs.loading.resumed import LASTING_OPTIONS, MEASUREMENTS, ResumedRun
 from headrace.configs.loading.sources import EXPERIMENT_KEYS, RLLIB_EXPERIMENT_KEYS
-from headrace.configs.loading.stopping import stop_conditions
+from headrace.configs.loading.stopping import named_keys, stop_conditions
 from headrace.configs.loading.translate import answer_to_sb3_key, resolve_settings
+from headrace.configs.recipes import summary
+from headrace.configs.recipes.facts import Measurements
 from headrace.configs.rllib.env_ids import successor_of
 from headrace.configs.schema import inactive
 from headrace.configs.schema.algorithms import ALGORITHMS
@@ -46,6 +48,7 @@ class Experiment:
     notices: list[str] = field(repr=False)
     renamings: list[str] = field(repr=False)
     setting: str = ""  # A name that is common to the trials of a sweep that differ only in their seed.
+    recipe: summary.Choice | None = None  # Set if a recipe has chosen the keys that the user did not.
 
     @property
     def env_name(self) -> str:
@@ -55,6 +58,10 @@ class Experiment:
     def about(self, key: str, message: str) -> str:
         """Returns a message about a dotted key, led by the file and line where the key was set, if it was."""
         return self.origins.get(path_of(key), Origin(self.label, key)).says(message)
+
+    def recipe_summary(self) -> list[str]:
+        """Returns the lines that say what the recipe has chosen, which are none without a recipe."""
+        return summary.summary(self.recipe, self.settings, self.stop) if self.recipe else []
 
     def config_json(self) -> dict[str, Any]:
         """Returns every key with its value, as plain JSON. Read as a bare config, it gives the same settings again."""
@@ -66,6 +73,8 @@ class Experiment:
         if self.options.wandb.project:
             # The default group is the experiment's name, which `params.json` does not have.
             options["wandb"].setdefault("group", self.setting)
+        if self.recipe:
+            options[MEASUREMENTS] = self.recipe.measured.model_dump()
         return _jsonable(options)
 
 
@@ -83,6 +92,16 @@ class Written:
     directory: Path | None  # The config file's directory, or the one that a resumed run had.
     imports_code: bool  # Whether the user's own algorithm may be imported.
     resumed: ResumedRun | None = None  # Set if the config is a `params.json` with which a run is resumed.
+    resumed_measurements: Measurements | None = None  # What a resumed run's recipe was chosen by.
+    recipe: summary.Choice | None = None
+    recipe_keys: dict[str, Any] = field(default_factory=dict)  # They lie under the file's `config`.
+    recipe_stop: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def own_stop_keys(self) -> set[str]:
+        """The result keys on which the file or the command line sets or removes a stop condition."""
+        in_file = self.spec.get("stop")
+        return named_keys(in_file if isinstance(in_file, dict) else {}, self.stops)
 
     def origin(self, path: KeyPath) -> Origin:
         """Returns where a key of `spec` was written."""
@@ -99,6 +118,8 @@ def resolve(name: str, written: Written, diagnostics: Diagnostics) -> Experiment
         diagnostics.notice(env_origin, successor.notice)
         layers.insert(0, Layer({"env_config": successor.env_config}, lambda _: env_origin.where))
         env = successor.env
+    if written.recipe:
+        layers.insert(0, Layer(written.recipe_keys, lambda _: summary.ORIGIN))
 
     settings = None
     origins: Origins = {}
@@ -116,6 +137,7 @@ def resolve(name: str, written: Written, diagnostics: Diagnostics) -> Experiment
     if not settings or not options or diagnostics.problems:
         return None
 
+    stop = {key: value for key, value in written.recipe_stop.items() if key not in written.own_stop_keys} | stop
     diagnostics.notices += inactive.notices(inactive_options(options, settings), options, origins)
     if options.time_budget_s:
         stop[result_keys.TIME] = min(options.time_budget_s, stop.get(result_keys.TIME, math.inf))
@@ -131,7 +153,16 @@ def resolve(name: str, written: Written, diagnostics: Diagnostics) -> Experiment
         origins=origins,
         notices=list(dict.fromkeys(diagnostics.notices)),
         renamings=list(dict.fromkeys(diagnostics.renamings)),
+        recipe=written.recipe,
     )
+
+
+def own_settings(written: Written, settings_type: type[Settings]) -> Settings | None:
+    """Returns the settings that the user's keys give without a recipe, or None if those are not valid."""
+    unreported = Diagnostics()
+    layers = _config_layers(written, settings_type, unreported)
+    _take_env(written, layers, unreported)
+    return resolve_settings(settings_type, layers, unreported)[0]
 
 
 def algorithm_of(written: Written, diagnostics: Diagnostics) -> type[Settings] | None:
@@ -156,6 +187,8 @@ def algorithm_of(written: Written, diagnostics: Diagnostics) -> type[Settings] |
     else:
         cause = f"{run} is not supported"
     hint = "" if run in _ON_POLICY + _OTHER_OFF_POLICY else suggestion(run, ALGORITHMS)
+    if run is None:
+        hint = " With `recipe: auto`, Headrace chooses one."
     choices = f"{', '.join(ALGORITHMS)} or your own as module:Name"
     diagnostics.problem(origin, f"{cause}. Give one of {choices}, here or with --run.{hint}")
     return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -25,6 +25,9 @@ _SCORE_ORDER = "checkpoint_config.checkpoint_score_order"
 class Options(Section):
     """The keys beside `env`, `run`, `stop` and `config`."""
 
+    recipe: Literal["auto"] | None = None
+    """With `auto`, the algorithm, the keys of `config` and the stop conditions that are not set are chosen from the
+    env. Without it they have RLlib's defaults."""
     num_samples: PositiveCount = 1
     """How many trials, with different seeds, run for each combination of `grid_search` values."""
     checkpoint_config: CheckpointSettings = CheckpointSettings()

@@ -4,14 +4,18 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import ValidationError
+
 from headrace.configs.diagnostics import Diagnostics
 from headrace.configs.loading.entries import Layer
+from headrace.configs.recipes.facts import Measurements
 from headrace.configs.rllib.legacy import KEYS_OF_OUR_DUMP
 from headrace.core import imports
 
 # These options hold for as long as a run does. The others say how it was started, or when it is to stop.
 # `init_from` is needed again by a run that was interrupted before its first checkpoint.
 LASTING_OPTIONS = {"checkpoint_config", "init_from", "max_failures", "wandb"}
+MEASUREMENTS = "recipe_measurements"  # It is stored beside those options, by a run that has a recipe.
 
 
 class ResumedRun(NamedTuple):
@@ -29,7 +33,15 @@ class ResumedRun(NamedTuple):
                 f"{self.options_file} is missing or damaged, so the run's checkpoint_config, max_failures and wandb "
                 "are not known. If it had any, give them with --set."
             )
-        return Layer(dict(self.options or {}), lambda _: self.options_file)
+        options = {key: value for key, value in (self.options or {}).items() if key != MEASUREMENTS}
+        return Layer(options, lambda _: self.options_file)
+
+    def measurements(self) -> Measurements | None:
+        """Returns what the run's recipe was chosen by, or None if it had none or the record is damaged."""
+        try:
+            return Measurements.model_validate((self.options or {}).get(MEASUREMENTS))
+        except ValidationError:
+            return None
 
     def find_modules(self, config_directory: Path | None) -> Path | None:
         """Lets the run's modules be imported, and returns the directory that stands in for the config file's.

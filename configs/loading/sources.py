@@ -1,6 +1,7 @@
 """Opens the sources of experiments: a file, a shipped config's name, a dict or a builder."""
 
 import os
+import re
 import runpy
 import sys
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ EXPERIMENT_KEYS = (
     "run",
     "stop",
     "config",
+    "recipe",
     "num_samples",
     "checkpoint_config",
     "max_failures",
@@ -35,6 +37,8 @@ EXPERIMENT_KEYS = (
 )
 # At the top of a file, these keys are never taken for the name of an experiment.
 RESERVED_NAMES = (*EXPERIMENT_KEYS, "env_config", "evaluation_config")
+# In place of a config, a Gymnasium id with its version or a `module:Name` stands for that env with a recipe.
+_ENV_NAME = re.compile(r"[\w./:-]+-v\d+|[\w.]+:\w+")
 RLLIB_EXPERIMENT_KEYS = (
     *known_keys.EXPERIMENT_ALIASES,
     *known_keys.EXPERIMENT_WITHOUT_EFFECT,
@@ -55,11 +59,21 @@ def open_source(source: ConfigSource) -> tuple[Document, Path | None]:
     if not os.path.isfile(path) and str(source) in shipped:
         path = shipped[str(source)]
         return read_document(path)._replace(label=str(source)), path
+    if not os.path.exists(path) and _ENV_NAME.fullmatch(str(source)):
+        return recipe_document(str(source), label=str(source)), None
     if not os.path.exists(path):
-        hint = suggestion(path.stem, shipped) or " `headrace list` shows the shipped ones."
+        hint = suggestion(path.stem, shipped) or " `headrace list` shows the shipped ones, and --env takes an env."
         raise InputError(f"{source}: there is no such file or shipped config.{hint}")
     document = _run_python(path) if path.suffix.lower() == ".py" else read_document(path)
     return document, path
+
+
+def recipe_document(env: str, label: str) -> Document:
+    """Returns the config that leaves all to a recipe, under a name that suits the run's directory."""
+    name = re.sub(r"[^\w.+-]+", "-", env.rpartition(":")[2]).strip("-.")
+    if not name or name in RESERVED_NAMES:
+        name = "experiment"
+    return Document({name: {"env": env, "recipe": "auto"}}, label, {})
 
 
 def frozen_source(source: ConfigSource, changeable: ChangeableKeys) -> ConfigSource:

@@ -11,7 +11,7 @@ from headrace.configs.diagnostics import Diagnostics, Origin, complaint
 from headrace.configs.sb3.known_keys import BUDGET_KEYS
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.values import THRESHOLD
-from headrace.core.nested import KeyPath, leaves
+from headrace.core.nested import KeyPath, flatten, leaves
 from headrace.errors import suggestion
 
 _OPTION = "--stop"
@@ -50,6 +50,12 @@ def stop_conditions(
             diagnostics.problem(origin, f"disagrees with another name for {key}. Keep one.")
         stop[key] = threshold
     return stop
+
+
+def named_keys(in_file: dict[Any, Any], on_command_line: list[tuple[str, Any]]) -> set[str]:
+    """Returns the current name of each result key on which a condition is set or removed."""
+    names = [*flatten(in_file, "/"), *(name for name, _ in on_command_line)]
+    return {result_keys.newest_name(name) for name in names}
 
 
 def result_key(written: str, origin: Origin, settings: Settings | None, diagnostics: Diagnostics) -> str | None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.configs.diagnostics import Diagnostics, Origin, dotted
-from headrace.configs.loading import grids, zoo
+from headrace.configs.loading import grids, recipe, zoo
 from headrace.configs.loading.experiment import Experiment, Written, algorithm_of, resolve
 from headrace.configs.loading.files import Document, KeyPath, parse
 from headrace.configs.loading.resumed import ResumedRun, is_params
-from headrace.configs.loading.sources import ConfigSource, experiments_in, open_source
+from headrace.configs.loading.sources import ConfigSource, experiments_in, open_source, recipe_document
 from headrace.core.imports import sparing_the_gpu
 from headrace.core.naming import without_addresses
 from headrace.errors import InputError
@@ -52,10 +52,20 @@ class _GridPoint(NamedTuple):
 
 
 @sparing_the_gpu()
-def load_experiments(source: ConfigSource, overrides: Overrides | None = None) -> list[Experiment]:
-    """Returns every trial of a config, or raises one `InputError` that lists all its problems."""
+def load_experiments(
+    source: ConfigSource | None, overrides: Overrides | None = None, survey: recipe.Survey | None = None
+) -> list[Experiment]:
+    """Returns every trial of a config, or raises one `InputError` that lists all its problems.
+
+    Without a source, the config is the recipe for `--env`. A recipe needs `survey`, which builds the env.
+    """
     overrides = overrides or Overrides()
-    document, path = open_source(source)
+    if source is not None:
+        document, path = open_source(source)
+    elif overrides.env:
+        document, path = recipe_document(overrides.env, label="--env"), None
+    else:
+        raise InputError("Give a config, such as one from `headrace list`, or an env, as in --env CartPole-v1.")
     zoo_entry = None
     if zoo.is_zoo_file(document):
         zoo_entry = zoo.choose_entry(document, path, overrides.env, overrides.run, overrides.experiment)
@@ -75,6 +85,8 @@ def load_experiments(source: ConfigSource, overrides: Overrides | None = None) -
         for written, grid_values in grid.points:
             point_diagnostics = Diagnostics()
             trial = zoo.as_experiment(zoo_entry, written, point_diagnostics) if zoo_entry else written
+            if trial and recipe.asks_for_recipe(trial):
+                trial = recipe.with_recipe(name, trial, survey, point_diagnostics)
             if trial:
                 algorithm_of(trial, algorithm_diagnostics)
                 if experiment := resolve(name, trial, point_diagnostics):
@@ -146,6 +158,7 @@ def _grid_of(
                 directory=directory,
                 imports_code=overrides.imports_code,
                 resumed=resumed,
+                resumed_measurements=overrides.resumed.measurements() if overrides.resumed else None,
             )
             yield written, {origin(path).key: value for path, value in chosen.items()}
 

@@ -13,6 +13,7 @@ from headrace.configs.loading.entries import path_of
 from headrace.configs.loading.files import KeyPath
 from headrace.configs.networks.images import misfits
 from headrace.configs.networks.shapes import dense_stacks, with_model
+from headrace.configs.recipes.summary import ORIGIN as RECIPE
 from headrace.configs.rllib.legacy import KEYS_OF_OUR_DUMP
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
@@ -42,7 +43,7 @@ def notices(rules: Iterable[Inactive], values: BaseModel, origins: Origins) -> l
     notice_by_path: dict[KeyPath, str] = {}
     for keys, reason in rules:
         for path in map(path_of, keys.split()):
-            if path not in origins:
+            if path not in origins or origins[path].where == RECIPE:
                 continue
             value = _value_at(values, path)
             if _is_off(value):
@@ -107,7 +108,7 @@ def _shared_keys(settings: Settings) -> Iterator[Inactive]:
         yield Inactive("prioritized_replay_beta_annealing_timesteps", "without final_prioritized_replay_beta")
     if not settings.evaluation_interval:
         yield Inactive(_EVALUATION_KEYS, "without evaluation_interval, except on a call of evaluate()")
-        yield Inactive("evaluation_num_env_runners", "without evaluation_interval")
+        yield Inactive("evaluation_num_env_runners evaluation_passes_to_stop", "without evaluation_interval")
     if settings.observation_filter == "NoFilter":
         yield Inactive("filter_pixels", "without observation_filter: MeanStdFilter")
     if not settings.grad_clip:

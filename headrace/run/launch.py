@@ -9,12 +9,13 @@ from headrace.cluster.joining import cluster_address
 from headrace.cluster.local import is_started_for_runs, ray_is_running
 from headrace.configs.loading.experiment import Experiment
 from headrace.configs.loading.sources import ConfigSource
-from headrace.configs.loading.trials import Overrides, load_experiments
+from headrace.configs.loading.trials import Overrides
 from headrace.core.paths import Location, to_path
 from headrace.errors import InputError
 from headrace.run import gpu_use
 from headrace.run.interrupts import Interrupts
 from headrace.run.preparation.check import NO_STOP, gpu_shortages, notices_of
+from headrace.run.preparation.loading import load_trials
 from headrace.run.preparation.preflight import prepare
 from headrace.run.preparation.prepared import Prepared
 from headrace.run.preparation.shortages import memory_shortages, store_notices
@@ -30,7 +31,7 @@ log = logging.getLogger("headrace")
 def train(
     config: ConfigSource, output: Location | None = None, resume: bool = False, address: str | None = None
 ) -> Result:
-    """Runs an experiment to its stop condition. `config` is a path, a shipped name, a dict or a builder.
+    """Runs an experiment to its stop condition. `config` is a path, a shipped name, an env id, a dict or a builder.
 
     Raises `InputError` before anything has started, and `RunError` if the run fails.
     """
@@ -38,7 +39,7 @@ def train(
 
 
 def launch(
-    config: ConfigSource,
+    config: ConfigSource | None,
     output: Location | None,
     resume: bool,
     address: str | None,
@@ -57,7 +58,7 @@ def launch(
         if output is None:
             raise InputError("--resume needs --output, the directory of the run to continue.")
         overrides = replace(overrides, resumed=resumed_run(to_path(output)))
-    experiments = load_experiments(config, overrides)
+    experiments = load_trials(config, overrides)
     address = cluster_address(address)
     first = experiments[0]
     if output is None:
@@ -105,6 +106,10 @@ def prepare_and_check(
             raise InputError("\n".join(shortages))
     if logged_notices is None:
         logged_notices = set()
+    choice = "\n".join(experiment.recipe_summary())
+    if choice and choice not in logged_notices:
+        log.info(f"{choice}\n`headrace check --yaml`, with the same arguments, writes every key out as a file to edit.")
+        logged_notices.add(choice)
     notices = notices_of(prepared.experiment, is_local)
     if is_local:
         notices += store_notices(prepared)

@@ -18,7 +18,7 @@ from headrace.cluster.joining import cluster_address
 from headrace.configs import result_keys
 from headrace.configs.loading.read_only import refuse_change
 from headrace.configs.loading.sources import ConfigSource, frozen_source
-from headrace.configs.loading.trials import Overrides, load_experiments
+from headrace.configs.loading.trials import Overrides
 from headrace.core.imports import sparing_the_gpu
 from headrace.core.messages import PolicySnapshot
 from headrace.core.paths import Location, is_remote, to_path
@@ -28,6 +28,7 @@ from headrace.run.gpu_use import sharing_gpus
 from headrace.run.interrupts import Interrupts
 from headrace.run.launch import prepare_and_check
 from headrace.run.learning_rates import LearningRates
+from headrace.run.preparation.loading import load_trials
 from headrace.run.reporting.progress import messages_on_stderr
 from headrace.run.reporting.results import FlatResult, evaluation_result, growth, with_older_names
 from headrace.run.saving import resume
@@ -58,7 +59,7 @@ class Algorithm:
     def __init__(
         self, config: ConfigSource, output: Location | None = None, overrides: Overrides | None = None
     ) -> None:
-        experiment, *others = load_experiments(config, overrides)
+        experiment, *others = load_trials(config, overrides)
         if others:
             raise InputError(f"{experiment.label}: has {len(others) + 1} trials. Give a sweep to headrace.train.")
         self._address = cluster_address(None)

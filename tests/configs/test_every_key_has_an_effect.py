@@ -196,6 +196,8 @@ SHOWN_ELSEWHERE = {
     "run/test_callbacks.py::test_numbers_from_info_are_folded_over_each_episode_across_fragments": "info_metrics",
     "run/test_demonstrations.py::test_a_share_is_in_every_batch_with_its_fields_and_is_never_evicted": "demonstrations.source demonstrations.share",
     "run/test_demonstrations.py::test_a_table_is_read_as_its_keys_say_and_check_prints_what_it_holds": "demonstrations.format demonstrations.decimal demonstrations.separate_files demonstrations.time_limit demonstrations.actions_normalized demonstrations.clip_actions demonstrations.columns.obs demonstrations.columns.next_obs demonstrations.columns.action demonstrations.columns.reward demonstrations.columns.episode demonstrations.columns.step demonstrations.columns.terminated demonstrations.columns.truncated",
+    "run/test_recipes.py::test_a_recipe_learns_an_env_and_stops_at_its_threshold": "recipe",
+    "run/test_recipes.py::test_a_lucky_evaluation_does_not_stop_a_run_that_asks_for_several": "evaluation_passes_to_stop",
     "run/test_init_from.py::test_a_new_run_has_the_networks_and_the_filter_and_nothing_else": "init_from",
     "run/test_observers.py::test_weights_and_biases_gets_every_result_offline_and_a_resumed_run_keeps_its_id": "wandb.project wandb.entity wandb.group wandb.mode",
     "run/test_resume.py::test_restore_starts_a_new_run_from_a_copied_checkpoint": "restore storage_path",

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.cluster import gpu_probe, machine, runner_gpus
 from headrace.cluster.gpu_diagnosis import diagnose
+from headrace.configs.diagnostics import origin_of
 from headrace.configs.loading.experiment import Experiment
 from headrace.configs.networks.images import image_layout, words_for
+from headrace.configs.recipes.summary import ORIGIN as RECIPE
 from headrace.configs.schema import out_of_reach
 from headrace.errors import InputError, RunError
 
@@ -60,7 +62,8 @@ def notices_of(experiment: Experiment, on_this_machine: bool = True) -> list[str
     notices = list(experiment.notices)
     for key, message in out_of_reach.for_run(experiment.settings, experiment.stop):
         notices.append(experiment.about(key, message))
-    if on_this_machine and runners > cores:
+    is_own_choice = origin_of(("num_env_runners",), experiment.origins).where != RECIPE
+    if on_this_machine and runners > cores and is_own_choice:  # A recipe does that only for an env that mostly waits.
         notices.append(experiment.about("num_env_runners", f"{runners} runners will share {cores} cores."))
     return notices
 
@@ -75,7 +78,7 @@ def describe_all(experiments: Sequence[Experiment], with_env: bool) -> list[dict
     trials = []
     messages: dict[str, str] = {}  # by the error's own text
     has_bad_input = False
-    with _keeping_simulators(with_env):
+    with keeping_simulators_if(with_env):
         for experiment in experiments:
             try:
                 trials.append(describe(experiment, with_env))
@@ -100,7 +103,7 @@ def describe(experiment: Experiment, with_env: bool) -> dict[str, Any]:
         from headrace.run.preparation.preflight import prepare
         from headrace.run.preparation.shortages import memory_shortages
 
-        with _collecting_notices(logged_notices), _keeping_simulators(with_env):
+        with _collecting_notices(logged_notices), keeping_simulators_if(with_env):
             prepared = prepare(experiment)
             env_facts = _env_facts(prepared)
         experiment = prepared.experiment
@@ -124,12 +127,13 @@ def describe(experiment: Experiment, with_env: bool) -> dict[str, Any]:
             "updates_per_target_sync": settings.updates_per_target_sync,
             "replay_ratio": settings.replay_ratio,
             **env_facts,
+            "recipe": experiment.recipe_summary(),
         },
         "notices": notices,
     }
 
 
-def _keeping_simulators(with_env: bool) -> AbstractContextManager[None]:
+def keeping_simulators_if(with_env: bool) -> AbstractContextManager[None]:
     """Returns a context in which a user's batched env is built once. Without `with_env`, Gymnasium is not imported."""
     if not with_env:
         return nullcontext()
@@ -210,6 +214,7 @@ def as_text(trial: dict[str, Any]) -> str:
 
         facts |= summary_facts(summary)
     lines = [
+        *derived["recipe"],
         f"{trial['name']}: {trial['run']} on {trial['env']}",
         *(f"  {key:<15}{fact}" for key, fact in facts.items()),
     ]

@@ -1,0 +1,1 @@
+"""Chooses a config from an env's spaces, the cost of its step and the machine, for `recipe: auto`."""
