@@ -220,7 +220,9 @@ def _trials_of(points: list[_GridPoint]) -> list[Experiment]:
 
 def _label_of(value: Any) -> str:
     """Returns a grid's value on one line, and the same in every process, since a resume finds its trial by it."""
-    return re.sub(r"\n\s*(# attributes)?", "", without_addresses(str(getattr(value, "__name__", value))))
+    text = without_addresses(str(getattr(value, "__name__", value)))
+    # A Flax module prints a heading, and then a line for each field.
+    return text.replace("\n    # attributes\n    ", "").replace("\n    ", ", ").replace("\n", "")
 
 
 def parse_pairs(option: str, texts: Sequence[str]) -> list[tuple[str, Any]]:

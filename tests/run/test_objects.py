@@ -186,6 +186,9 @@ def test_a_grid_keeps_objects_of_the_same_name_apart():
     trials = load_experiments(experiment(env={"grid_search": envs}, env_wrappers={"grid_search": wrappers}))
     assert len(trials) == 4
     assert not any("0x" in trial.name for trial in trials)
+    Network = local_code(price=1)[2]
+    first, _ = load_experiments(experiment(model={"custom_model": {"grid_search": [Network(3), Network(4)]}}))
+    assert first.setting == "experiment model.custom_model=Network(width = 3, activation = relu)"
 
 
 class Rolling(Constant):
