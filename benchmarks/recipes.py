@@ -27,7 +27,7 @@ def greedy_return(policy: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("envs", nargs="*", default=list(TASKS), help="any env ids")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[301, 302, 303])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[311, 312, 313])
     arguments = parser.parse_args()
     print(f"{'env':<26}{'seed':>6}{'seconds':>9}{'env steps':>11}{'last policy':>13}{'best policy':>13}")
     for env in arguments.envs:
