@@ -1,5 +1,6 @@
 """Plays briefly with random actions, which shows that an env can be stepped, how fast, and how its episodes end."""
 
+import resource
 import time
 from collections import Counter
 from contextlib import closing
@@ -26,7 +27,7 @@ class RandomPlay(NamedTuple):
     starts: int  # The episodes that began after the first reset.
     episode_lengths: list[int]  # Of the episodes that ended.
     has_truncated: bool
-    step_s: float  # The mean wall time of an env step, with its part of the resets.
+    step_s: float  # The mean time of an env step, with its part of the resets.
     cpu_share: float  # The part of that time in which this process computed.
 
 
@@ -62,21 +63,33 @@ def play_randomly(env_factory: EnvFactory, env_name: str, max_steps_per_env: int
     with closing(group), blaming_env(f"trying {env_name} with random actions"):
         group.reset(recorder, seed=0)
         steps, _ = step()  # The first is not timed, since an env may load or compile something in it.
-        began, cpu_began = time.monotonic(), time.process_time()
+        began = time.monotonic()
+        cpu_began = time.process_time()
+        earlier_waits = _count_waits()
         durations: list[float] = []
         while not durations or (steps < max_steps_per_env * num_envs and time.monotonic() < began + MAX_SECONDS):
             new_steps, seconds = step()
             steps += new_steps
             durations.append(seconds)
-        cpu_share = (time.process_time() - cpu_began) / (time.monotonic() - began)
+        cpu_share = min(1.0, (time.process_time() - cpu_began) / (time.monotonic() - began))
+        env_waits = _count_waits() - earlier_waits >= len(durations) / 2
+    step_s = fmean(durations) / num_envs
+    if not env_waits:  # The time without a core went to other programs, and is no cost of the env's.
+        step_s *= cpu_share
+        cpu_share = 1.0
     return RandomPlay(
         steps=steps,
         starts=step_types[StepType.START] - num_envs,
         episode_lengths=lengths,
         has_truncated=step_types[StepType.TRUNCATED] > 0,
-        step_s=fmean(durations) / num_envs,
-        cpu_share=min(1.0, cpu_share),
+        step_s=step_s,
+        cpu_share=cpu_share,
     )
+
+
+def _count_waits() -> int:
+    """Returns how often this process has given up its core by itself, as for a sleep or a simulator's reply."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def _random_actions(recorder: Recorder, num_envs: int, rng: np.random.Generator) -> np.ndarray:

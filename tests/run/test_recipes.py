@@ -229,3 +229,8 @@ def test_envs_of_other_libraries_are_told_their_converter():
             load_trials({"env": env, "recipe": "auto"})
     with pytest.raises(headrace.InputError, match="Run: pip install highway-env"):
         chosen("parking-v0")
+
+
+def test_an_env_that_sleeps_is_told_from_one_that_computes():
+    assert chosen().recipe.measured.cpu_share == 1
+    assert chosen(MATCH, "env_config.step_s=0.005").recipe.measured.cpu_share < 0.5
