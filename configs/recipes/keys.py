@@ -44,7 +44,7 @@ def config_keys(recipe: Recipe, facts: EnvFacts, own: Settings, steps: int) -> K
         keys |= _q_learning_keys(recipe, facts, own, lr, exploring_steps=warm_up + round(_EXPLORING_SHARE * steps))
     elif isinstance(own, SACSettings | DDPGSettings):
         keys |= _actor_critic_keys(recipe, facts, own, lr, warm_up)
-    return keys | sizing.evaluation_keys(steps, facts.measured)
+    return keys | sizing.evaluation_keys(steps, facts, counts_steps=own.evaluation_duration_unit == "timesteps")
 
 
 def _observation_keys(facts: EnvFacts) -> Keys:

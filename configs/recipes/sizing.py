@@ -49,19 +49,28 @@ def horizon_for(facts: EnvFacts) -> int | None:
         return None
     has_image = any(leaf.image_axes for leaf in facts.specs.leaves)
     has_short_episodes = measured.episodes and measured.longest_episode <= _USUAL_EPISODE_STEPS // 10
-    is_continuing = not measured.episodes and measured.longest_episode > _USUAL_EPISODE_STEPS
-    return _USUAL_EPISODE_STEPS if (has_short_episodes or is_continuing) and not has_image else _LONG_HORIZON
+    is_continuing = not measured.episodes and measured.longest_episode > _LONG_HORIZON
+    if (has_short_episodes or is_continuing) and not has_image:
+        return _USUAL_EPISODE_STEPS
+    return max(_LONG_HORIZON, measured.longest_episode)
 
 
-def evaluation_keys(steps: int, measured: Measurements) -> dict[str, Any]:
-    """Returns the keys for greedy evaluations that take no more env steps than the training between them."""
+def evaluation_keys(steps: int, facts: EnvFacts, counts_steps: bool) -> dict[str, Any]:
+    """Returns the keys for greedy evaluations that take about as many env steps as the training between them.
+
+    With `counts_steps`, the user has chosen env steps as the unit of an evaluation's duration.
+    """
+    measured = facts.measured
     episode_steps = measured.time_limit or _USUAL_EPISODE_STEPS
+    if measured.longest_episode > episode_steps:
+        episode_steps = horizon_for(facts) or measured.longest_episode
     interval = max(1, _round_down(steps / _EVALUATIONS))
     episodes = min(max(interval // episode_steps, _MIN_EPISODES), _MAX_EPISODES)
     interval = max(interval, min(episodes * episode_steps, steps // _MIN_EPISODES))
+    episodes = min(episodes, max(2, math.ceil(interval / episode_steps)))  # Fewer, if the budget is a few episodes.
     keys = {
         "evaluation_interval": f"{interval} steps",
-        "evaluation_duration": episodes,
+        "evaluation_duration": episodes * episode_steps if counts_steps else episodes,
         "evaluation_config.explore": False,
         "evaluation_passes_to_stop": _PASSES_TO_STOP,
         "min_sample_timesteps_per_iteration": math.ceil(interval / _RESULTS_PER_EVALUATION),

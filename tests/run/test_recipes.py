@@ -234,3 +234,11 @@ def test_envs_of_other_libraries_are_told_their_converter():
 def test_an_env_that_sleeps_is_told_from_one_that_computes():
     assert chosen().recipe.measured.cpu_share == 1
     assert chosen(MATCH, "env_config.step_s=0.005").recipe.measured.cpu_share < 0.5
+
+
+def test_a_long_episode_is_neither_cut_short_nor_evaluated_at_any_cost():
+    trial = given(time_limit=None, may_never_end=True, longest_episode=5000).settings
+    assert trial.horizon > 5000
+    assert trial.evaluation_duration * trial.horizon <= int(trial.evaluation_interval.split()[0])
+    in_steps = given("evaluation_duration_unit=timesteps").settings
+    assert in_steps.evaluation_duration == given().settings.evaluation_duration * 200

@@ -17,7 +17,7 @@ from headrace.core import imports
 from headrace.run.preparation.preflight import explaining_env_errors
 
 _STEPS_TO_TIME = 500
-_STEPS_TO_FIND_A_LIMIT = 5000
+_STEPS_TO_FIND_A_LIMIT = 12_000
 
 
 @keeping_simulators()
