@@ -16,6 +16,7 @@ from headrace.configs.recipes.keys import config_keys
 from headrace.configs.recipes.summary import Choice
 from headrace.configs.rllib import known_keys
 from headrace.configs.schema.algorithms import QSettings
+from headrace.configs.schema.common import Settings
 from headrace.core.nested import unflatten
 
 # Builds an experiment's env and returns its facts. Given a resumed run's measurements, it takes no new ones.
@@ -62,7 +63,7 @@ def with_recipe(name: str, written: Written, survey: Survey | None, diagnostics:
         return None
     # Any problem with the user's own keys is reported when the whole trial is resolved.
     own = own_settings(written, settings_type) or settings_type.model_construct()
-    recipe = sizing.for_step_cost(recipe_for(facts.specs, isinstance(own, QSettings)), facts.measured)
+    recipe = sizing.for_step_cost(recipe_for(facts.specs, _may_be_table(own)), facts.measured)
     steps = _own_step_limit(written) or recipe.steps
     keys = config_keys(recipe, facts, own, steps)
 
@@ -91,6 +92,16 @@ def _env_part(written: Written) -> Written:
     else:
         spec = {"env": written.spec.get("env"), "config": env_keys(written.spec.get("config"))}
     return replace(written, spec=spec, sets=[env_keys(values) for values in written.sets], stops=[], run="DQN")
+
+
+def _may_be_table(own: Settings) -> bool:
+    """Returns whether the run is Q-learning, and the user has asked for no hidden layer of any kind."""
+    if not isinstance(own, QSettings):
+        return False
+    layers = [getattr(own.model, key) for key in own.model.model_fields_set if key.endswith("hiddens")]
+    if "hiddens" in own.model_fields_set:
+        layers.append(own.model_dump()["hiddens"])
+    return not any(layers) and not own.own_code
 
 
 def _own_step_limit(written: Written) -> int | None:

@@ -110,8 +110,8 @@ PIXELS = Recipe(
 )
 
 
-def recipe_for(specs: "Specs", is_q_learning: bool) -> Recipe:
-    """Returns the recipe for an env's spaces. Only Q-learning is given a table."""
+def recipe_for(specs: "Specs", may_be_table: bool) -> Recipe:
+    """Returns the recipe for an env's spaces. `may_be_table` says that the algorithm and its network allow one."""
     leaves = [leaf for index, leaf in enumerate(specs.leaves) if index != specs.mask]
     if any(is_screen(leaf) for leaf in leaves):
         return PIXELS if specs.action.discrete else replace(PIXELS, n_step=3, prioritized=False)
@@ -123,7 +123,7 @@ def recipe_for(specs: "Specs", is_q_learning: bool) -> Recipe:
     if grids := [leaf for leaf in leaves if leaf.grid_axes()]:
         return CODED_GRIDS if any(_holds_codes(leaf) for leaf in grids) else GRIDS
     is_one_state = len(leaves) == 1 and len(leaves[0].classes) == 1
-    return TABLE if is_one_state and is_q_learning else DISCRETE
+    return TABLE if is_one_state and may_be_table else DISCRETE
 
 
 def _holds_codes(leaf: "LeafSpec") -> bool:

@@ -2,16 +2,18 @@
 
 from typing import Any
 
+from headrace.configs.networks.shapes import ENCODER_KEYS
 from headrace.configs.recipes import sizing
 from headrace.configs.recipes.catalog import Recipe, is_screen
 from headrace.configs.recipes.facts import EnvFacts
 from headrace.configs.schema.algorithms import DDPGSettings, DQNSettings, QSettings, SACSettings
 from headrace.configs.schema.common import Settings
 
-_EXPLORING_SHARE = 0.1  # Epsilon falls over this part of the budget.
+_EXPLORING_SHARE = 0.1  # Epsilon, or the noise of DDPG, falls over this part of the budget.
 _FINAL_LR_SHARE = 0.1  # The learning rate falls to this part of itself, which steadies the last policy.
 _MAX_REPLAY_BYTES = 2 * 10**9
 _SCREEN_STACK = 4
+_PACE_KEYS = ("training_intensity", "train_batch_size", "n_step", "num_env_runners", "num_envs_per_env_runner")
 
 Keys = dict[str, Any]  # Values by dotted key.
 
@@ -23,8 +25,6 @@ def config_keys(recipe: Recipe, facts: EnvFacts, own: Settings, steps: int) -> K
     """
     given = own.model_fields_set
     batch_size = own.train_batch_size if "train_batch_size" in given else recipe.batch_size
-    intensity = own.training_intensity if "training_intensity" in given else None
-    intensity = intensity or batch_size / recipe.steps_per_update
     warm_up = min(recipe.warm_up_steps, steps // 10)
     if "num_steps_sampled_before_learning_starts" in given:
         warm_up = own.num_steps_sampled_before_learning_starts
@@ -33,17 +33,21 @@ def config_keys(recipe: Recipe, facts: EnvFacts, own: Settings, steps: int) -> K
     keys |= _observation_keys(facts)
     keys |= {"gamma": recipe.gamma, "n_step": recipe.n_step, "train_batch_size": batch_size}
     if "rollout_fragment_length" not in given:  # That is RLlib's other way to set the replay ratio.
-        keys["training_intensity"] = intensity
+        keys["training_intensity"] = batch_size / recipe.steps_per_update
+    paced = own.model_copy(update={key: keys[key] for key in _PACE_KEYS if key in keys and key not in given})
     keys["num_steps_sampled_before_learning_starts"] = warm_up
     keys |= _replay_keys(recipe, facts, own, max(steps, batch_size))
 
     lr = [[0, recipe.lr], [steps, round(_FINAL_LR_SHARE * recipe.lr, 12)]]
+    exploring_steps = max(1, round(_EXPLORING_SHARE * steps))
     if isinstance(own, QSettings):
-        per_update = batch_size if own.ape_x else batch_size / intensity  # Ape-X counts trained transitions.
+        per_update = batch_size if own.ape_x else 1 / paced.updates_per_env_step  # Ape-X counts transitions.
         keys["target_network_update_freq"] = max(1, round(recipe.updates_per_target_sync * per_update))
-        keys |= _q_learning_keys(recipe, facts, own, lr, exploring_steps=warm_up + round(_EXPLORING_SHARE * steps))
+        keys |= _q_learning_keys(recipe, facts, own, lr, warm_up + exploring_steps)
     elif isinstance(own, SACSettings | DDPGSettings):
         keys |= _actor_critic_keys(recipe, facts, own, lr, warm_up)
+    if isinstance(own, DDPGSettings):
+        keys["exploration_config.scale_timesteps"] = exploring_steps
     return keys | sizing.evaluation_keys(steps, facts, counts_steps=own.evaluation_duration_unit == "timesteps")
 
 
@@ -82,7 +86,7 @@ def _replay_keys(recipe: Recipe, facts: EnvFacts, own: Settings, steps: int) -> 
 
 def _q_learning_keys(recipe: Recipe, facts: EnvFacts, own: QSettings, lr: Any, exploring_steps: int) -> Keys:
     keys: Keys = {"lr": lr, "adam_epsilon": recipe.adam_epsilon}
-    keys["epsilon"] = [[0, 1.0], [max(1, exploring_steps), recipe.final_epsilon]]
+    keys["epsilon"] = [[0, 1.0], [exploring_steps, recipe.final_epsilon]]
     keys["td_error_loss_fn"] = "mse"  # The Huber loss would undervalue a rare, large reward, such as a goal's.
     if not _has_only_images(facts):
         keys |= {"model.fcnet_hiddens": list(recipe.widths), "model.fcnet_activation": "relu"}
@@ -104,7 +108,8 @@ def _actor_critic_keys(recipe: Recipe, facts: EnvFacts, own: SACSettings | DDPGS
             keys["policy_model_config.fcnet_hiddens"] = widths
     if any(map(is_screen, facts.specs.leaves)):
         keys["augmentation"] = "random_shift"
-        if own.actor_obs_keys == own.critic_obs_keys:
+        actor_keys = own.policy_model_config.model_fields_set if isinstance(own, SACSettings) else set()
+        if own.actor_obs_keys == own.critic_obs_keys and actor_keys.isdisjoint(ENCODER_KEYS):
             keys["model.share_encoder"] = True
     return keys
 

@@ -37,6 +37,8 @@ def summary(choice: Choice, settings: Settings, stop: Mapping[str, float]) -> li
 
 
 def _network(settings: Settings) -> str:
+    if settings.custom_models:
+        return "your own network"
     for section in ("q_model_config", "model"):
         network = getattr(settings, section, None)
         if network and "fcnet_hiddens" in network.model_fields_set:

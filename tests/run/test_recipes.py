@@ -96,8 +96,9 @@ def test_more_envs_or_another_batch_leave_the_updates_and_the_target_period(sets
     assert changed.updates_per_target_sync == plain.updates_per_target_sync
 
 
-def test_the_target_period_follows_the_users_replay_ratio():
-    assert given("training_intensity=1").settings.updates_per_target_sync == given().settings.updates_per_target_sync
+@pytest.mark.parametrize("ratio", ["training_intensity=1", "training_intensity=null", "rollout_fragment_length=4"])
+def test_the_target_period_follows_the_users_replay_ratio(ratio):
+    assert given(ratio).settings.updates_per_target_sync == given().settings.updates_per_target_sync
 
 
 def test_schedules_stretch_over_the_users_budget():
@@ -242,3 +243,8 @@ def test_a_long_episode_is_neither_cut_short_nor_evaluated_at_any_cost():
     assert trial.evaluation_duration * trial.horizon <= int(trial.evaluation_interval.split()[0])
     in_steps = given("evaluation_duration_unit=timesteps").settings
     assert in_steps.evaluation_duration == given().settings.evaluation_duration * 200
+
+
+def test_hidden_layers_of_the_users_do_not_get_the_learning_rate_of_a_table():
+    assert chosen("Taxi-v4").recipe.name == "table"
+    assert chosen("Taxi-v4", "model.fcnet_hiddens=[64]").recipe.name == "discrete"
