@@ -22,7 +22,7 @@ from headrace.run.preparation.shortages import memory_shortages, store_notices
 from headrace.run.reporting.progress import Progress, messages_on_stderr
 from headrace.run.reporting.results import Result, reached
 from headrace.run.saving.directory import BEST, best_policies_in, check_usable, default_output
-from headrace.run.saving.resume import resumed_run
+from headrace.run.saving.resume import resumed_run, resumed_trials
 from headrace.run.training import Training
 
 log = logging.getLogger("headrace")
@@ -54,11 +54,13 @@ def launch(
     if interrupts is None:
         with Interrupts() as entered:
             return launch(config, output, resume, address, overrides, entered, owns_process)
+    earlier_trials = []
     if resume:
         if output is None:
             raise InputError("--resume needs --output, the directory of the run to continue.")
         overrides = replace(overrides, resumed=resumed_run(to_path(output)))
-    experiments = load_trials(config, overrides)
+        earlier_trials = [] if overrides.resumed else resumed_trials(to_path(output))
+    experiments = load_trials(config, overrides, earlier_trials)
     address = cluster_address(address)
     first = experiments[0]
     if output is None:

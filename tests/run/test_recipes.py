@@ -18,7 +18,7 @@ from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.run.preparation.check import notices_of
 from headrace.run.preparation.loading import load_trials
 from headrace.run.preparation.preflight import prepare
-from headrace.run.saving.resume import resumed_run
+from headrace.run.saving.resume import resumed_run, resumed_trials
 
 STEPS = "num_env_steps_sampled_lifetime"
 GREEDY_RETURN = "evaluation/env_runners/episode_return_mean"
@@ -248,3 +248,13 @@ def test_a_long_episode_is_neither_cut_short_nor_evaluated_at_any_cost():
 def test_hidden_layers_of_the_users_do_not_get_the_learning_rate_of_a_table():
     assert chosen("Taxi-v4").recipe.name == "table"
     assert chosen("Taxi-v4", "model.fcnet_hiddens=[64]").recipe.name == "discrete"
+
+
+def test_a_resumed_sweep_keeps_each_envs_measurements():
+    slow = Measurements(cores=3, step_s=0.1)
+    Path("sweep/trial").mkdir(parents=True)
+    Path("sweep/trial/params.json").write_text(json.dumps(chosen().config_json()))
+    Path("sweep/trial/run_options.json").write_text(json.dumps({"recipe_measurements": slow.model_dump()}))
+    config = {"env": {"grid_search": [MATCH, "CartPole-v1"]}, "recipe": "auto"}
+    same_env, other_env = load_trials(config, resumed_trials=resumed_trials(Path("sweep")))
+    assert same_env.recipe.measured == slow != other_env.recipe.measured

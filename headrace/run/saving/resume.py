@@ -12,12 +12,13 @@ from headrace.checkpoint.manifest import Manifest
 from headrace.checkpoint.store import Checkpoint, checkpoints_in, open_checkpoint, read_from
 from headrace.configs.loading.resumed import ResumedRun
 from headrace.configs.networks.images import layout_in_words
+from headrace.configs.recipes.facts import Measurements
 from headrace.core import imports, naming, nested
 from headrace.core.paths import Location
 from headrace.core.specs import LeafSpec
 from headrace.errors import InputError
 from headrace.run.preparation.prepared import Prepared
-from headrace.run.saving.directory import OPTIONS, holds_a_run
+from headrace.run.saving.directory import OPTIONS, PARAMS, holds_a_run
 
 log = logging.getLogger("headrace")
 
@@ -46,6 +47,17 @@ def resumed_run(run: Path) -> ResumedRun | None:
     if manifest and os.path.isdir(manifest.source_directory):
         source_directory = Path(manifest.source_directory).absolute()
     return ResumedRun(manifest.run if manifest else None, source_directory, _saved_options(run), str(run / OPTIONS))
+
+
+def resumed_trials(sweep: Path) -> list[tuple[dict[str, Any], Measurements]]:
+    """Returns the config of each of a sweep's trials that has a recipe, and what that was chosen by."""
+    trials = []
+    with suppress(OSError):  # it is reported when the directory is opened for the sweep
+        for run in sorted(path.parent for path in sweep.glob(f"*/{OPTIONS}")):
+            measured = ResumedRun(None, None, _saved_options(run), OPTIONS).measurements()
+            with suppress(ValueError):  # a damaged trial's env is measured again
+                trials += [(json.loads((run / PARAMS).read_bytes()), measured)] if measured else []
+    return trials
 
 
 def starting_point(prepared: Prepared, run: Path, restore: Location | None) -> Checkpoint | None:
