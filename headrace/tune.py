@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from headrace.cluster.placement import ResourceRequest
 from headrace.cluster.ray_internals import claim_in_tune
 from headrace.configs.builders import ConfigBuilder
+from headrace.configs.rllib.known_keys import ALIASES
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.core.imports import is_import_path
 from headrace.errors import InputError, needs_extra
@@ -69,6 +70,9 @@ class Trainable(tune.Trainable):
     @classmethod
     def _with_run(cls, config: dict[str, Any]) -> dict[str, Any]:
         """Returns the config with this class's algorithm as its `run`, unless it names the user's own."""
+        if config.get("recipe") and "num_env_runners" not in {ALIASES.get(key, key) for key in config}:
+            # Tune reserves a trial's resources before it starts, so its runners must not depend on a timing.
+            config = config | {"num_env_runners": 0}
         if cls._run is None:
             return config
         run = config.get("run", cls._run)

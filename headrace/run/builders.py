@@ -5,9 +5,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 from headrace.configs.builders import ConfigBuilder, DefaultModelConfig
-from headrace.configs.loading.trials import load_experiments
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
+from headrace.run.preparation.loading import load_trials
 
 if TYPE_CHECKING:
     from headrace.core.paths import Location
@@ -27,7 +27,7 @@ class AlgorithmConfig(ConfigBuilder):
 
     def validate(self) -> None:
         """Raises an `InputError` that lists the config's problems, if it has any."""
-        load_experiments(self)
+        load_trials(self)
 
     def build(
         self, env: Any = None, output: "Location | None" = None, logger_creator: object = None, use_copy: bool = True

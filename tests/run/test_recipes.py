@@ -258,3 +258,13 @@ def test_a_resumed_sweep_keeps_each_envs_measurements():
     config = {"env": {"grid_search": [MATCH, "CartPole-v1"]}, "recipe": "auto"}
     same_env, other_env = load_trials(config, resumed_trials=resumed_trials(Path("sweep")))
     assert same_env.recipe.measured == slow != other_env.recipe.measured
+
+
+def test_a_builder_and_a_tune_trial_take_a_recipe():
+    from headrace.configs import DQNConfig
+    from headrace.tune import Trainable
+
+    (trial,) = load_trials(DQNConfig().environment(MATCH).update_from_dict({"recipe": "auto", "lr": 0.5}))
+    assert (trial.recipe.name, trial.settings.lr) == ("discrete", 0.5)
+    slow = {"env": MATCH, "recipe": "auto", "env_config": {"step_s": 0.002}}
+    assert Trainable.default_resource_request(slow).bundles == [{"CPU": 1}]
