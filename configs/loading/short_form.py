@@ -31,6 +31,8 @@ def _spec_of(experiment: Experiment) -> dict[str, Any]:
     settings = experiment.settings
     is_dump = settings.model_fields_set >= KEYS_OF_OUR_DUMP  # A run's `params.json` sets every key.
     config = settings.model_dump(exclude_unset=True, exclude_defaults=is_dump)
+    if is_dump:
+        config["frame_stack"] = settings.frame_stack  # Atari has another default.
     options = experiment.options.model_dump(exclude_defaults=True, exclude={"recipe", "num_samples"})
     for key, value in nested.flatten({"env": experiment.env, "run": settings.run, **config}, ".").items():
         if not _is_plain(value):

@@ -40,7 +40,8 @@ class Evaluations:
         resumed = {key: value for key, value in last_result.items() if key.startswith(EVALUATION_PREFIX)}
         self.metrics: FlatResult = evaluation_result(None) | resumed
         passes_left = self.metrics.pop(PASSES_LEFT, self._passes_to_stop)
-        self._record_passes_left(min(passes_left, self._passes_to_stop))
+        still_passes = reached(self.metrics, self._stop)  # A resumed run may have another threshold.
+        self._record_passes_left(min(passes_left, self._passes_to_stop) if still_passes else self._passes_to_stop)
 
     @property
     def is_busy(self) -> bool:
