@@ -123,8 +123,7 @@ class DDPG:
 
         def actor_loss_of(actor: Variables) -> LossOutput[None]:
             unsquashed, network_state = self.actor.train(actor, batch.obs, key=actor_key)
-            mean_q_t = self.critics(critics, batch.obs, jnp.tanh(unsquashed))[0].mean()
-            return losses.deterministic_actor_loss(mean_q_t, self.decay(actor)), (network_state, None)
+            return self.policy_loss(actor, critics, batch, jnp.tanh(unsquashed)), (network_state, None)
 
         def step_actor() -> tuple[Variables, OptState, jax.Array]:
             actor = with_shared_encoder(state.actor, critics, settings)
@@ -155,6 +154,11 @@ class DDPG:
         metrics = {"critic_loss": critic_loss, "actor_loss": actor_loss, "q_mean": first_q_t.mean()}
         return new_state, jnp.abs(first_q_t - target_t), metrics
 
+    def policy_loss(self, actor: Variables, critics: Variables, batch: TrainBatch, action_t: jax.Array) -> jax.Array:
+        """Returns the actor's loss, where `action_t` holds its actions for the batch's observations."""
+        mean_q_t = self.critics(critics, batch.obs, action_t)[0].mean()
+        return losses.deterministic_actor_loss(mean_q_t, self.decay(actor))
+
     def priorities(self, weights: PolicyWeights, batch: TrainBatch) -> jax.Array:
         """Returns priorities with the online networks in both roles, since env runners hold no target networks."""
         first_q_t = self.critics(weights["critics"], batch.obs, batch.action)[0, :, 0]
@@ -166,14 +170,18 @@ class DDPG:
 
     def target(self, actor: Variables, critics: Variables, batch: TrainBatch, key: PRNGKey | None) -> jax.Array:
         """Returns each transition's target by these networks. Without a key, the next action gets no noise."""
+        q_tp1 = self.critics(critics, batch.next_obs, self.target_action(actor, batch, key))[..., 0]
+        return losses.clipped_double_q_target(batch.reward, batch.discount, q_tp1)
+
+    def target_action(self, actor: Variables, batch: TrainBatch, key: PRNGKey | None) -> jax.Array:
+        """Returns the action from which each transition's target bootstraps."""
         settings = self.settings
         action_tp1 = jnp.tanh(self.actor(actor, batch.next_obs))
         if settings.smooth_target_policy and key is not None:
             noise = settings.target_noise * jax.random.normal(key, action_tp1.shape)
             noise = jnp.clip(noise, -settings.target_noise_clip, settings.target_noise_clip)
             action_tp1 = jnp.clip(action_tp1 + noise / settings.noise_half_range(self.specs), -1, 1)
-        q_tp1 = self.critics(critics, batch.next_obs, action_tp1)[..., 0]
-        return losses.clipped_double_q_target(batch.reward, batch.discount, q_tp1)
+        return action_tp1
 
     def decay(self, variables: Variables) -> jax.Array | float:
         """Returns the L2 penalty on a network's weights, which is 0 without `l2_reg`."""

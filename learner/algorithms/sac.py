@@ -11,6 +11,7 @@ A transition's priority is the mean over the critics of |Q_i(s, a) - y|. `losses
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import flax.linen as nn
@@ -179,6 +180,13 @@ class SAC:
             value_t, entropy_t = self.value_and_entropy(policy_t, state.critics, obs, key_t)
             return losses.soft_actor_loss(value_t, entropy_t, alpha), (network_state, entropy_t.mean())
 
+        return self.step_actor_and_temperature(actor_loss_of, state, obs, clock)
+
+    def step_actor_and_temperature(
+        self, actor_loss_of: Callable[[Variables], LossOutput[jax.Array]], state: State, obs: Observation, clock: Clock
+    ) -> tuple[State, Metrics]:
+        """Takes both gradient steps. Beside its loss, `actor_loss_of` returns the policy's mean entropy."""
+        alpha = alpha_of(state)
         actor, actor_opt_state, actor_loss, entropy = self.actor_optimizer.minimise(
             actor_loss_of, state.actor, state.actor_moments, clock
         )
