@@ -115,7 +115,7 @@ def _runs_by_text(text_by_run: dict[str, str]) -> dict[str, list[str]]:
 def _rllib_tables() -> Iterator[str]:
     """Yields the tables of RLlib's keys that are renamed, without effect, or refused."""
     older_names: dict[str, list[str]] = defaultdict(list)
-    for old, new in (known_keys.ALIASES | known_keys.EXPERIMENT_ALIASES).items():
+    for old, new in (known_keys.ALIASES | known_keys.OFFLINE_ALIASES | known_keys.EXPERIMENT_ALIASES).items():
         older_names[new].append(old)
     renamed = [(_as_code(new), _as_code(old)) for new, old in older_names.items()]
     yield _table("RLlib's older names", ("Read as", "Older names"), renamed)

@@ -1,10 +1,13 @@
 """Names the result keys that a run can stop on, and RLlib's older names for them."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 STEPS = "num_env_steps_sampled_lifetime"
 RETURN = "env_runners/episode_return_mean"
 UPDATES = "learners/num_updates_lifetime"
+TRAINED = "learners/num_env_steps_trained_lifetime"
 EVALUATION_RETURN = f"evaluation/{RETURN}"
 TIME = "time_total_s"
 ITERATION = "training_iteration"
@@ -16,6 +19,7 @@ LEARNING_RATES = {
     "actor_lr": "learners/policy_learning_rate",
     "critic_lr": "learners/qf_learning_rate",
     "alpha_lr": "learners/alpha_learning_rate",
+    "value_lr": "learners/vf_learning_rate",
 }
 # The evaluations that must still meet a stop condition. Only a run with `evaluation_passes_to_stop` above 1 has it.
 PASSES_LEFT = "evaluation/num_passes_left"
@@ -58,6 +62,13 @@ EVALUATION_METRICS = (
     "evaluation/env_runners/num_episodes",
     "evaluation/num_updates_lifetime",
 )
+# An offline run has these too.
+DATA_RETURN = "offline/data_return_mean"
+DATA_DISCOUNTED_RETURN = "offline/data_discounted_return_mean"
+HELD_OUT_TD_ERROR = "offline/held_out_td_error"
+HELD_OUT_DISTANCE = "offline/held_out_action_distance"
+FQE_RETURN = "offline/fqe_discounted_return"
+OFFLINE_METRICS = (DATA_RETURN, DATA_DISCOUNTED_RETURN, HELD_OUT_TD_ERROR, HELD_OUT_DISTANCE, FQE_RETURN)
 # The user's own keys start with these prefixes: metrics of episodes, and those that `on_train_result` adds.
 EPISODE_METRICS = "env_runners/custom_metrics/"
 EPISODE_GROUPS = (EPISODE_METRICS, f"evaluation/{EPISODE_METRICS}")
@@ -95,6 +106,11 @@ def is_built_in(key: str) -> bool:
     """Returns whether a key, or a group of keys, is Headrace's own in a result or in an evaluation's part of one."""
     own = METRICS + EVALUATION_METRICS
     return key in own or f"evaluation/{key}" in own or f"{key}/" in CUSTOM_GROUPS
+
+
+def steps_of(result: Mapping[str, Any]) -> int:
+    """Returns how far a run had come at this result: its env steps, or its updates if it is offline and makes none."""
+    return result.get(STEPS) or result.get(UPDATES, 0)
 
 
 def newest_name(written: str) -> str:

@@ -154,7 +154,7 @@ def test_q_values_see_a_stack_of_images_whose_channels_come_first(run):
 
 
 def test_every_built_in_algorithm_has_q_values_from_a_field_of_its_state_or_from_its_weights():
-    for run in ALGORITHMS:
+    for run in ALGORITHMS.keys() - {"BC"}:  # BC learns no values
         plan = plan_for(run)
         algorithm = build_algorithm(plan.settings, plan.specs)
         assert callable(algorithm.action_values)

@@ -28,18 +28,29 @@ def specs_of(
     observation_space: Any, action_space: Any, mask_key: str | None, action_bound: float | None = None
 ) -> Specs:
     """Returns the specs of one env's spaces. `action_bound` limits each dimension of a Box of actions."""
+    leaves = leaves_of(observation_space)
+    action = action_spec_of(action_space, action_bound)
+    return Specs(leaves, action, mask_among(leaves, action, mask_key))
+
+
+def leaves_of(observation_space: Any) -> tuple[LeafSpec, ...]:
+    """Returns the spec of each of an observation's arrays."""
     _check_dict_parts(observation_space)
     leaves = tuple(_leaves(observation_space, ()))
     if not leaves:
         raise SpaceError(f"its observation space {observation_space} holds no values. Give it at least one.")
-    action = _action(action_space, action_bound)
+    return leaves
+
+
+def mask_among(leaves: tuple[LeafSpec, ...], action: ActionSpec, mask_key: str | None) -> int | None:
+    """Returns the index of the leaf that says which actions are legal, if there is one."""
     mask = next((index for index, leaf in enumerate(leaves) if action.discrete and leaf.path == (mask_key,)), None)
     if mask is not None and math.prod(leaves[mask].shape) != action.size:
         raise SpaceError(
             f"{leaves[mask].name} has shape {leaves[mask].shape}, but there are {action.size} actions. Give it one "
             "entry for each, or set action_mask_key: null to treat it as an ordinary observation."
         )
-    return Specs(leaves, action, mask)
+    return mask
 
 
 def _check_dict_parts(space: Any) -> None:
@@ -83,7 +94,8 @@ def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[LeafSpec]:
         )
 
 
-def _action(space: Any, bound: float | None) -> ActionSpec:
+def action_spec_of(space: Any, bound: float | None) -> ActionSpec:
+    """Returns the spec of an action space. `bound` limits each dimension of a Box."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         spec = ActionSpec(_shape(space), np.dtype(space.dtype).name, *_categories(space))
         if len(spec.classes) > 1 and spec.size > MAX_ACTION_CHOICES:

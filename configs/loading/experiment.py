@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace.configs import result_keys
 from headrace.configs.diagnostics import Diagnostics, Origin, Origins, dotted
+from headrace.configs.loading import offline
 from headrace.configs.loading.entries import Layer, path_of
 from headrace.configs.loading.options import Options, inactive_options, resolve_options
 from headrace.configs.loading.resumed import LASTING_OPTIONS, MEASUREMENTS, ResumedRun
@@ -29,7 +30,8 @@ from headrace.errors import UserCodeError, suggestion
 _TOP_LEVEL_KEYS = EXPERIMENT_KEYS + RLLIB_EXPERIMENT_KEYS
 _OPTION_KEYS = set(_TOP_LEVEL_KEYS) - {"env", "run", "stop", "config"}
 # These are algorithms of RLlib that Headrace lacks, so their names are not taken for misspellings.
-_OTHER_OFF_POLICY = ("CQL", "MADDPG", "QMIX", "R2D2", "RNNSAC")
+_OTHER_OFF_POLICY = ("MADDPG", "QMIX", "R2D2", "RNNSAC")
+_NAME_AN_ENV = "Give a Gymnasium id or module:Name, here or with --env."
 _ON_POLICY = ("A2C", "A3C", "APPO", "DDPPO", "IMPALA", "PG", "PPO")
 
 
@@ -38,7 +40,7 @@ class Experiment:
     """One trial whose config has been checked, ready to run."""
 
     name: str
-    env: str  # An id or an import path, or from Python a `Named` class, factory or instance.
+    env: str | None  # An id, an import path, or a `Named` class, factory or instance. An offline run may have none.
     settings: Settings
     stop: dict[str, float]  # The run ends once any of these result keys reaches its threshold.
     options: Options
@@ -53,6 +55,8 @@ class Experiment:
     @property
     def env_name(self) -> str:
         """Returns the env's id or import path. For a class or a factory, that is `module:Name`."""
+        if self.env is None:
+            return "logged data"
         return str(self.env) if isinstance(self.env, Named) else self.env
 
     def about(self, key: str, message: str) -> str:
@@ -65,7 +69,7 @@ class Experiment:
 
     def config_json(self) -> dict[str, Any]:
         """Returns every key with its value, as plain JSON. Read as a bare config, it gives the same settings again."""
-        return _jsonable({"env": self.env_name, **self.settings.model_dump()})
+        return _jsonable({"env": self.env and self.env_name, **self.settings.model_dump()})
 
     def lasting_options_json(self) -> dict[str, Any]:
         """Returns the options that a resume from `params.json` takes over, less those that have their defaults."""
@@ -124,7 +128,9 @@ def resolve(name: str, written: Written, diagnostics: Diagnostics) -> Experiment
     settings = None
     origins: Origins = {}
     if settings_type:
-        settings, origins = resolve_settings(settings_type, layers, diagnostics)
+        settings, origins = resolve_settings(settings_type, layers, diagnostics, has_env=env is not None)
+    if env is None and offline.needs_env(settings_type, settings):
+        diagnostics.problem(env_origin, f"is missing. {_NAME_AN_ENV}")
     options, option_origins = resolve_options(_option_layers(written, diagnostics), settings, diagnostics)
     origins.update(option_origins)
     stop = stop_conditions(
@@ -134,6 +140,8 @@ def resolve(name: str, written: Written, diagnostics: Diagnostics) -> Experiment
         settings=settings,
         diagnostics=diagnostics,
     )
+    if settings and options:
+        offline.check_experiment(settings, options, stop, env is not None, origins, diagnostics)
     if not settings or not options or diagnostics.problems:
         return None
 
@@ -255,9 +263,8 @@ def _take_env(written: Written, layers: list[Layer], diagnostics: Diagnostics) -
     env, origin = given[-1] if given else at_top_level
     if callable(env) or is_env_instance(env):
         return imports.named(env), origin
-    if not (isinstance(env, str) and env.strip()):
-        cause = "is missing" if env is None else f"cannot be {env!r}"
-        diagnostics.problem(origin, f"{cause}. Give a Gymnasium id or module:Name, here or with --env.")
+    if env is not None and not (isinstance(env, str) and env.strip()):
+        diagnostics.problem(origin, f"cannot be {env!r}. {_NAME_AN_ENV}")
     return env, origin
 
 

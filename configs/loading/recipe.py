@@ -17,6 +17,7 @@ from headrace.configs.recipes.summary import Choice
 from headrace.configs.rllib import known_keys
 from headrace.configs.schema.algorithms import QSettings
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.offline import OfflineKeys
 from headrace.core.nested import unflatten
 
 # Builds an experiment's env and returns its facts. Given a resumed run's measurements, it takes no new ones.
@@ -45,6 +46,11 @@ def asks_for_recipe(written: Written) -> bool:
 
 def with_recipe(name: str, written: Written, survey: Survey | None, diagnostics: Diagnostics) -> Written | None:
     """Returns the trial with an algorithm, a recipe's keys and stop conditions, or None after reporting a problem."""
+    named = algorithm_of(written, Diagnostics())
+    if named and issubclass(named, OfflineKeys):
+        notice = f"has no effect, since there is none for {named.run}. Its own defaults apply."
+        diagnostics.notice(Origin(written.where(("recipe",)), "recipe"), notice)
+        return written
     if survey is None:
         problem = "chooses the config from the env, so it cannot be checked without building that."
         diagnostics.problem(Origin(written.where(("recipe",)), "recipe"), problem)

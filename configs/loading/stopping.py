@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from headrace.configs import result_keys
 from headrace.configs.diagnostics import Diagnostics, Origin, complaint
+from headrace.configs.loading import offline
 from headrace.configs.sb3.known_keys import BUDGET_KEYS
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.values import THRESHOLD
@@ -40,6 +41,7 @@ def stop_conditions(
         key = result_key(name, origin, None if removes else settings, diagnostics)
         if not key:
             continue
+        key = offline.counted_key(key, None if removes else origin, settings, diagnostics)
         if removes:
             stop.pop(key, None)
             continue
@@ -69,7 +71,7 @@ def result_key(written: str, origin: Origin, settings: Settings | None, diagnost
 
 def _problem_with(key: str, settings: Settings | None) -> str | None:
     """Returns why a run will have no value for this key, if so. Without settings, it checks only the name."""
-    built_in = result_keys.METRICS + result_keys.EVALUATION_METRICS
+    built_in = result_keys.METRICS + result_keys.EVALUATION_METRICS + result_keys.OFFLINE_METRICS
     if key.startswith(result_keys.EPISODE_GROUPS) and not key.endswith(("_mean", "_min", "_max")):
         return f"is not a result key. Did you mean {key}_mean?"
     if key.startswith(result_keys.CALLBACK_METRICS) and settings and not settings.callbacks:
@@ -79,6 +81,8 @@ def _problem_with(key: str, settings: Settings | None) -> str | None:
     if key not in built_in and not key.startswith(result_keys.CUSTOM_GROUPS):
         hint = suggestion(key, built_in) or suggestion(key, result_keys.OLDER_NAMES)
         return "is not a result key." + (hint or f" Choose from {', '.join(result_keys.METRICS)}.")
+    if settings and (problem := offline.problem_with(key, settings)):
+        return problem
     if key.startswith("evaluation/") and settings and not settings.evaluation_interval:
         return "will never have a value. Set evaluation_interval."
     return None

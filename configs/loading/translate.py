@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from headrace.configs.diagnostics import Diagnostics, Origin, Origins, complaint, dotted, origin_of
+from headrace.configs.loading import offline
 from headrace.configs.loading.entries import Entries, Layer, matches, path_of
 from headrace.configs.loading.files import KeyPath
 from headrace.configs.rllib import initializers, known_keys, legacy
@@ -20,6 +21,7 @@ from headrace.configs.sb3.known_keys import answer_to
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.combinations import check_combinations
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.offline import OfflineKeys
 from headrace.errors import suggestion
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -35,6 +37,8 @@ _FREE_FORM_KEYS = (
     "info_metrics",
     "initializers",
     "callbacks",
+    "observation_space",
+    "action_space",
     "obs",
     "next_obs",
 )
@@ -42,7 +46,7 @@ _MAX_VALUE_LENGTH = 60  # A message shows this many characters of a value.
 
 
 def resolve_settings(
-    settings_class: type[Settings], layers: list[Layer], diagnostics: Diagnostics
+    settings_class: type[Settings], layers: list[Layer], diagnostics: Diagnostics, has_env: bool = True
 ) -> tuple[Settings | None, Origins]:
     """Returns the settings, or None if a value is invalid, and where each key was set."""
     entries = Entries(diagnostics)
@@ -55,6 +59,8 @@ def resolve_settings(
     )
     if settings_class.imported:
         legacy.rewrite(entries, settings_class)
+    if issubclass(settings_class, OfflineKeys):
+        offline.rewrite(entries, has_env)
     values = entries.nested()
     if values.get("num_env_runners", settings_class.model_fields["num_env_runners"].default) == 0:
         # A run in one process must repeat exactly, so it ignores the clock unless asked.
@@ -114,6 +120,8 @@ def _newest_name(settings_class: type[Settings], path: KeyPath) -> KeyPath:
         return (path[0], *inner)
     if path[0] in ("model", "model_config") and path[1:] == ("epsilon",) and ("epsilon",) in known:
         return ("epsilon",)  # Some releases of RLlib's new API stack had it there.
+    if issubclass(settings_class, OfflineKeys) and dotted(path) in known_keys.OFFLINE_ALIASES:
+        return path_of(known_keys.OFFLINE_ALIASES[dotted(path)])
     in_critics = ("q_model_config", *path[1:])
     if path[0] in ("model", "model_config") and "fusionnet" in str(path[-1]) and in_critics in known:
         return in_critics
@@ -163,6 +171,8 @@ def _handle_outside_schema(
         return True
     if name == "multiagent" and not value:
         return True
+    if path[0] == "input_config" and path[:1] in known:
+        return False  # An unknown key in it is an error, and not one of RLlib's that tune its reader.
     if not settings_class.imported:
         return True  # It may be one of the algorithm's own keys.
     return _handle_listed_key(settings_class, diagnostics, path, value, origin)

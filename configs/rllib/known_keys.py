@@ -74,6 +74,21 @@ ALIASES = {
     "worker_restore_timeout_s": "env_runner_restore_timeout_s",
 }
 
+# These are renamed only for the algorithms that learn from logged data.
+OFFLINE_ALIASES = {
+    "input_": "input",
+    "actions_in_input_normalized": "input_config.actions_normalized",
+    "dataset_num_iters_per_learner": "updates_per_iteration",
+    "input_read_schema": "input_config.columns",
+    "input_config.columns.actions": "input_config.columns.action",
+    "input_config.columns.rewards": "input_config.columns.reward",
+    "input_config.columns.new_obs": "input_config.columns.next_obs",
+    "input_config.columns.eps_id": "input_config.columns.episode",
+    "input_config.columns.terminateds": "input_config.columns.terminated",
+    "input_config.columns.dones": "input_config.columns.terminated",
+    "input_config.columns.truncateds": "input_config.columns.truncated",
+}
+
 # Each reason maps to the keys that have no effect because of it. Setting one gives a notice.
 WITHOUT_EFFECT: dict[str, str] = {
     "Headrace runs on JAX": """
@@ -94,6 +109,8 @@ WITHOUT_EFFECT: dict[str, str] = {
         model.grayscale model.zero_mean model.vf_share_layers model.free_log_std
         model.log_std_clip_param model.state_shape replay_buffer_config.prioritized_replay num_epochs minibatch_size
         shuffle_batch_per_epoch num_sgd_iter categorical_distribution_temperature optimizer.debug optimizer_class""",
+    "the reader tells from the files how they hold their data": """
+        input_read_method input_read_episodes input_read_sample_batches input_compress_columns""",
     "it tunes a feature that is off": """
         model.max_seq_len model.lstm_* model.attention_* model._time_major model.conv_transpose_* input_?* offline_*
         *_offline_eval_* *_per_eval_runner dataset_num_iters_* prelearner_* materialize_* map_batches_kwargs
@@ -140,7 +157,7 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
         _OFF,
     ),
     "input input_": (
-        "Headrace learns from its own runners, not from offline data alone. See demonstrations.",
+        "Only BC, TD3BC, IQL and CQL learn from offline data alone. For the others, see demonstrations.",
         ("sampler", None),
     ),
     "model.use_lstm model.use_attention": ("Recurrent policies are not supported; frame_stack gives memory.", _OFF),

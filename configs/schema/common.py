@@ -94,6 +94,11 @@ class Settings(SharedKeys):
     # What follows from the shared keys.
 
     @property
+    def is_offline(self) -> bool:
+        """Whether the run learns from logged data alone, and so has no env runner."""
+        return False
+
+    @property
     def runners(self) -> int:
         """The number of env runners. With `num_env_runners: 0` there is still one, in the driver's process."""
         return max(1, self.num_env_runners)

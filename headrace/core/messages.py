@@ -254,6 +254,11 @@ class RunStats:
     updates_in_flight: int = 0  # sent to the learner, and not in the published weights yet
 
     @property
+    def steps(self) -> int:
+        """What the run's intervals and schedules count: its env steps, or its updates if it is offline."""
+        return self.env_steps or self.updates
+
+    @property
     def is_warming_up(self) -> bool:
         """Whether the env steps so far only fill the replay."""
         return 0 < self.env_steps <= self.warm_up_end and not self.updates_since_warm_up

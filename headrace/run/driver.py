@@ -101,7 +101,7 @@ class Driver:
         self._notices = RunNotices(self._experiment, self._plan.specs)
         self._notices.at_start(self._last_stats)
 
-        position = Position(self._current_iteration, self.last_result.get(result_keys.STEPS, 0), self._logged_time_s)
+        position = Position(self._current_iteration, result_keys.steps_of(self.last_result), self._logged_time_s)
         self._evaluation_timer = Timer(self._settings.evaluation_interval, position)
         self._checkpoint_timer = Timer(self._checkpoint_config.checkpoint_frequency, position)
         self._evaluations: Evaluations | None = None
@@ -131,7 +131,7 @@ class Driver:
         self._evaluate(stats, due=self._evaluation_timer.is_due(self._position(stats)), wait=then_pause)
         self._end_iteration(stats)
 
-        logged = Position(iteration, self._last_stats.env_steps, self._logged_time_s)
+        logged = Position(iteration, self._last_stats.steps, self._logged_time_s)
         if self.finished or self._checkpoint_timer.is_due(logged):
             self.save(at_rest=self.finished or then_pause)
             self._checkpoint_timer.restart(self._position(self._last_stats))
@@ -207,16 +207,24 @@ class Driver:
     def _logged_time_s(self) -> float:
         return self.last_result.get(result_keys.TIME, 0)
 
+    @property
+    def _steps_per_iteration(self) -> int:
+        return max(1, self._settings.min_sample_timesteps_per_iteration)
+
+    @property
+    def _step_limit(self) -> int | None:
+        return self._plan.replay.limiter_config.step_limit
+
     def _position(self, stats: RunStats) -> Position:
         seconds = self._logged_time_s + time.monotonic() - self._iteration_started_at
-        return Position(self._current_iteration, stats.env_steps, seconds)
+        return Position(self._current_iteration, stats.steps, seconds)
 
     def _train_iteration(self, show: ShowProgress) -> RunStats:
         """Trains until the iteration has its steps, updates and seconds, or a limit, a signal or a timer ends it."""
         settings = self._settings
-        step_limit = self._plan.replay.limiter_config.step_limit
+        step_limit = self._step_limit
         seconds_left = self._experiment.stop.get(result_keys.TIME, math.inf) - self._logged_time_s
-        target_steps = self._last_stats.env_steps + max(1, settings.min_sample_timesteps_per_iteration)
+        target_steps = self._last_stats.steps + self._steps_per_iteration
 
         stats = self._last_stats
         while True:
@@ -230,14 +238,14 @@ class Driver:
             self._time_account.note(stats, self._logged_time_s + seconds)
             show(partial(self._make_status, stats))
 
-            at_limit = seconds >= seconds_left or (step_limit is not None and stats.env_steps >= step_limit)
+            at_limit = seconds >= seconds_left or (step_limit is not None and stats.steps >= step_limit)
             if at_limit or self._interrupts.received or self._timer_has_run_out(stats):
                 return stats
             if self.saver.rolling_is_due:
                 self._save_rolling(stats)
             trained = (stats.updates - self._last_stats.updates) * settings.train_batch_size
             is_complete = (
-                stats.env_steps >= target_steps
+                stats.steps >= target_steps
                 and seconds >= (settings.min_time_s_per_iteration or 0)
                 and trained >= settings.min_train_timesteps_per_iteration
             )
@@ -246,10 +254,10 @@ class Driver:
 
     def _next_stop(self, stats: RunStats, target_steps: int) -> int | None:
         """Returns the next env step at which the iteration may end, or None if that does not depend on env steps."""
-        step_limit = self._plan.replay.limiter_config.step_limit
+        step_limit = self._step_limit
         stops = (target_steps, self._evaluation_timer.due_at_step, self._checkpoint_timer.due_at_step)
         upper_end = math.inf if step_limit is None else step_limit
-        return min((int(step) for step in stops if stats.env_steps < step < upper_end), default=step_limit)
+        return min((int(step) for step in stops if stats.steps < step < upper_end), default=step_limit)
 
     def _timer_has_run_out(self, stats: RunStats) -> bool:
         """Returns whether a checkpoint, or an evaluation that can start now, is due by env steps or by seconds."""
@@ -265,6 +273,9 @@ class Driver:
         if self._evaluations and self._evaluations.update(stats, make_manifest, due=due, wait=wait):
             self._evaluation_timer.restart(self._position(stats))
 
+    def _evaluate_at_end(self, stats: RunStats) -> None:
+        self._evaluate(stats, due=True, wait=True)
+
     def _end_iteration(self, stats: RunStats) -> None:
         """Logs the iteration's result with what `on_train_result` adds to it, and sets `finished` if the run is over.
 
@@ -278,7 +289,7 @@ class Driver:
             # Steps that are still under way change the result, so the stop is decided again once they have arrived.
             stats = self._pipeline.drain(hurry=bool(self._interrupts.received))
             if not self._interrupts.received:
-                self._evaluate(stats, due=True, wait=True)
+                self._evaluate_at_end(stats)
             result = self._make_result(stats)
             if is_stopping:
                 added = self._callback.call(result)
@@ -307,7 +318,7 @@ class Driver:
             **(self._evaluations.metrics if self._evaluations else {}),
         }
         # A user's algorithm may report a learning rate itself, and then knows better.
-        for key, value in scheduled_values(self._settings, stats.env_steps).items():
+        for key, value in scheduled_values(self._settings, stats.steps).items():
             result.setdefault(key, value)
         return self._metric_names.of_episodes(result)
 
@@ -333,10 +344,10 @@ class Driver:
     def _save_rolling(self, stats: RunStats) -> None:
         """Starts a checkpoint in the middle of an iteration. Its result is logged only if a run resumes from it."""
         result = self._make_result(stats)
-        path = self._directory.path / checkpoint_name(result[result_keys.ITERATION], stats.env_steps)
-        if stats.env_steps > self._last_stats.env_steps and path != self.saver.last_written:
+        path = self._directory.path / checkpoint_name(result[result_keys.ITERATION], stats.steps)
+        if stats.steps > self._last_stats.steps and path != self.saver.last_written:
             snapshot = self._pipeline.snapshot(self._settings.store_buffer_in_checkpoints, at_rest=False)
-            self.saver.start(self._make_manifest(result), snapshot, lambda: None, rolling_at_step=stats.env_steps)
+            self.saver.start(self._make_manifest(result), snapshot, lambda: None, rolling_at_step=stats.steps)
 
     def _save_unsent(self) -> Path:
         """Writes a checkpoint of the last iteration to the local folder that stands in for the remote one."""

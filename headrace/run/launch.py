@@ -20,6 +20,7 @@ from headrace.run.preparation.preflight import prepare
 from headrace.run.preparation.prepared import Prepared
 from headrace.run.preparation.shortages import memory_shortages, store_notices
 from headrace.run.reporting.progress import Progress, messages_on_stderr
+from headrace.run.reporting.progress_line import estimate_line
 from headrace.run.reporting.results import Result, reached
 from headrace.run.saving.directory import BEST, best_policies_in, check_usable, default_output
 from headrace.run.saving.resume import resumed_run, resumed_trials
@@ -137,6 +138,8 @@ def run_trial(prepared: Prepared, path: Path, resume: bool, address: str | None,
         bottleneck = training.bottleneck()
         if bottleneck:
             log.info(bottleneck)
+        if estimate := estimate_line(training.last_result):
+            log.info(estimate)
         if settings.evaluators and best_policies_in(training.directory.path):
             log.info(f"The policy that evaluated best: {training.directory.path / BEST}")
         result = training.result()

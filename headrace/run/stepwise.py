@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from headrace.checkpoint.store import MANIFEST, open_checkpoint, replace_saved_keys
 from headrace.cluster.joining import cluster_address
@@ -30,13 +30,14 @@ from headrace.run.launch import prepare_and_check
 from headrace.run.learning_rates import LearningRates
 from headrace.run.preparation.loading import load_trials
 from headrace.run.reporting.progress import messages_on_stderr
-from headrace.run.reporting.results import FlatResult, evaluation_result, growth, with_older_names
+from headrace.run.reporting.results import FlatResult, evaluation_result, growth, nested, with_older_names
 from headrace.run.saving import resume
 from headrace.run.saving.directory import check_usable, default_output, holds_a_run
 from headrace.run.training import Training
 
 if TYPE_CHECKING:
     from headrace.policy import Policy
+    from headrace.run.offline.driver import OfflineDriver
 
 T = TypeVar("T")
 log = logging.getLogger("headrace")
@@ -114,9 +115,14 @@ class Algorithm:
         return with_older_names(result) | growth(result, previous) | {"done": False}
 
     def evaluate(self) -> dict[str, Any]:
-        """Plays `evaluation_duration` episodes, or steps, in this process, and returns their metrics."""
+        """Plays `evaluation_duration` episodes, or steps, in this process, and returns their metrics.
+
+        An offline run without an env returns the `offline/` keys of a result, with fitted Q evaluation's estimate.
+        """
         training = self._open_training()
         prepared = self._prepared.as_trained(training.start)
+        if not prepared.env_factory:
+            return nested(self._with_driver(lambda driver: cast("OfflineDriver", driver).assess()))
         # The evaluator's seed derives from its index, so only a seeded run repeats its evaluations.
         evaluator_index = secrets.randbits(31) if prepared.plan.settings.seed is None else self.iteration
         policy = self._policy_snapshot()

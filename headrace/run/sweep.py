@@ -34,7 +34,7 @@ from headrace.run.preparation.prepared import Prepared
 from headrace.run.preparation.shortages import PROCESS_BYTES
 from headrace.run.reporting.progress import messages_on_stderr
 from headrace.run.reporting.results import Result, nested
-from headrace.run.reporting.sweep_summary import final_return, format_table, summarise
+from headrace.run.reporting.sweep_summary import estimated_return, final_return, format_table, summarise
 from headrace.run.saving.directory import SUMMARY, check_not_foreign, check_usable, holds_a_run
 from headrace.run.saving.initial_networks import check_init_from
 
@@ -193,7 +193,9 @@ def _run_on_tune(
     plans = {number: prepared.plan for number, prepared in trials.items()}
     resources = divide_resources(plans, Nodes.now(), max_concurrent)
     pickled_trials = {
-        number: pickled_for_actors((trial, str(paths[number])), trial.env_factory.parts)
+        number: pickled_for_actors(
+            (trial, str(paths[number])), trial.env_factory.parts if trial.env_factory else dict(trial.plan.settings)
+        )
         for number, trial in trials.items()
     }
     worker_setup = WorkerSetup.here(ship=False)
@@ -271,7 +273,8 @@ def _last_result(path: Path) -> Result | None:
     return read_from(path, lambda newest: Result(path, newest.path, nested(newest.manifest.result)))
 
 
-def _rank(result: Result) -> tuple[bool, float]:
-    """Orders trials by their final return, with those that have none lowest."""
+def _rank(result: Result) -> tuple[bool, float, bool, float]:
+    """Orders trials by their final return, and those that have none, which are lowest, by their estimated one."""
     value = final_return(result)
-    return value is not None, value or 0
+    estimate = estimated_return(result)
+    return value is not None, value or 0, estimate is not None, estimate or 0

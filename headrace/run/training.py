@@ -91,7 +91,8 @@ class Training:
             self._run_resources = stack.pop_all()
         self._earlier_restores = self.last_result.get(RESTORES, 0)
         if self.start:
-            log.info(f"Resuming from {self.start.path}, at {self.last_result[result_keys.STEPS]:,} steps.")
+            unit = "steps" if self.last_result[result_keys.STEPS] else "updates"
+            log.info(f"Resuming from {self.start.path}, at {result_keys.steps_of(self.last_result):,} {unit}.")
             for key, old, new in resume.changed_keys(self._prepared, self.start):
                 log.warning(f"Notice: {key} was {old}, and is now {new}.")
         return self
@@ -215,7 +216,12 @@ class Training:
         except OSError as error:
             raise RunError(f"{self.directory.path} could not be written: {error}") from error
         log_device(prepared.plan.settings, self.pipeline.device, self.pipeline.compile_time_s)
-        driver = Driver(
+        driver_class = Driver
+        if prepared.data:
+            from headrace.run.offline.driver import OfflineDriver  # loads JAX
+
+            driver_class = OfflineDriver
+        driver = driver_class(
             prepared=prepared,
             pipeline=self.pipeline,
             directory=self.directory,
@@ -261,6 +267,11 @@ class Training:
     def _make_pipeline(self, prepared: Prepared, start: Checkpoint | None, demos: Demonstrations) -> Pipeline:
         """Builds the roles in this process or on Ray. The imports are local, since one loads JAX and the other Ray."""
         settings = prepared.plan.settings
+        if prepared.data:
+            from headrace.run.offline.pipeline import OfflinePipeline
+
+            return self._pipeline_resources.enter_context(OfflinePipeline(prepared, start, self._interrupts))
+        assert prepared.env_factory
         if not settings.num_env_runners:
             from headrace.run.pipeline.in_process import InProcessPipeline
 
@@ -334,6 +345,13 @@ class Training:
 def _headline(prepared: Prepared, path: Path) -> str:
     """Returns the line with which a run announces itself."""
     settings = prepared.plan.settings
+    if data := prepared.data:
+        summary = data.summary
+        held_out = f", {data.held_out.summary.episodes:,} of them held out" if data.held_out else ""
+        return (
+            f"{settings.run} on {summary.transitions:,} logged transitions in {summary.episodes:,} episodes{held_out}. "
+            f"The data's own mean return is {summary.mean_return:.5g}. Seed {prepared.plan.seed}. Writing to {path}"
+        )
     envs = settings.num_envs_per_env_runner
     if settings.num_env_runners:
         where = f"{settings.num_env_runners} x {envs} envs on Ray"

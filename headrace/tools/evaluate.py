@@ -275,8 +275,14 @@ def _without_unstored_arguments(checkpoint: Checkpoint, settings: Settings, env:
 def _env_factory(checkpoint: Checkpoint, settings: Settings, env: str | None, trust_code: bool) -> EnvFactory:
     """Returns the factory of the env that the caller names, or else of the one that the checkpoint names."""
     name = env or checkpoint.manifest.config["env"]
+    if name is None:
+        raise InputError(f"{checkpoint.path}: was trained on logged data, without an env. Name one with --env.")
     if not trust_code and not env and names_code(name):
         raise untrusted_code(checkpoint, "env", name, " If you trust that env, name it yourself with --env.")
+    action = checkpoint.specs.action
+    if checkpoint.manifest.config["env"] is None and not action.discrete:  # Its bounds may be those of its data.
+        narrowed = {"headrace.actors.envs.narrowed:NarrowedActions": {"low": action.low, "high": action.high}}
+        settings = settings.model_copy(update={"env_wrappers": [*settings.env_wrappers, narrowed]})
     if (names_code(name) and not isinstance(name, Named)) or settings.env_wrappers:
         imports.look_in(checkpoint.manifest.source_directory if trust_code else None)
     try:

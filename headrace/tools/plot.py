@@ -30,6 +30,14 @@ if TYPE_CHECKING:
     from matplotlib.lines import Line2D
 
 X_AXES = {result_keys.STEPS: "env steps", result_keys.TIME: "seconds of training"}
+OFFLINE_X_AXES = {result_keys.UPDATES: "updates", result_keys.TIME: "seconds of training"}
+# Offline runs have no training return. In its place, the first of these that they have is drawn.
+OFFLINE_METRICS = (
+    result_keys.EVALUATION_RETURN,
+    result_keys.HELD_OUT_DISTANCE,
+    "learners/critic_loss",
+    "learners/loss",
+)
 GRID_POINTS = 300  # at which the curves of a group are averaged
 MAX_KEYS_IN_LABEL = 3
 _SEED_AMONG_KEYS = re.compile(r"[-_ .]*seed[-_= ]*\d+")  # as in "lr=0.1-seed=2"
@@ -60,12 +68,16 @@ def draw(runs: list[Run], metric: str) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    groups = _group_by_config(_runs_with_metric(runs, metric))
+    if metric == result_keys.RETURN and all(map(_is_offline, runs)):
+        metric = next((key for key in OFFLINE_METRICS if any(_has_metric(run, key) for run in runs)), metric)
+    runs = _runs_with_metric(runs, metric)
+    x_axes = OFFLINE_X_AXES if any(map(_is_offline, runs)) else X_AXES
+    groups = _group_by_config(runs)
     legend_rows = len(groups) // 2
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(10, 3.6 + 0.2 * legend_rows), layout="constrained")
         panels = figure.subplots(1, 2, sharey=True)
-        for panel, (x_key, title) in zip(panels, X_AXES.items(), strict=True):
+        for panel, (x_key, title) in zip(panels, x_axes.items(), strict=True):
             lines = [_draw_group(panel, group, x_key, metric, f"C{index}") for index, group in enumerate(groups)]
             panel.set_xlabel(title)
             panel.set_xlim(left=0)
@@ -131,9 +143,17 @@ def _read(path: Path) -> Run:
     return Run(path.name, {key: value for key, value in config.items() if key not in ("seed", "profile")}, results)
 
 
+def _is_offline(run: Run) -> bool:
+    return _has_metric(run, result_keys.DATA_RETURN)
+
+
+def _has_metric(run: Run, metric: str) -> bool:
+    return any(result.get(metric) is not None for result in run.results)
+
+
 def _runs_with_metric(runs: list[Run], metric: str) -> list[Run]:
     """Returns the runs that have a value of the metric, and warns of the others. Raises `InputError` if none has."""
-    with_metric = [run for run in runs if any(result.get(metric) is not None for result in run.results)]
+    with_metric = [run for run in runs if _has_metric(run, metric)]
     if not with_metric:
         known_keys = {key for run in runs if run.results for key in run.results[-1]}
         hint = " No episode had ended." if metric in known_keys else suggestion(metric, known_keys)

@@ -144,6 +144,12 @@ CASES = [
         "actor_hidden_activation=elu", "critic_hidden_activation=elu", "smooth_target_policy=false", "target_noise=0.7",
         "target_noise_clip=0.7", "use_huber=true", "use_huber=true; huber_threshold=3", "l2_reg=0.1", "noise_units=normalized",
     ]),
+    *cases(learner, "TD3BC", ["alpha=1", "actor_bc_coef=1", "critic_layer_norm=true"]),
+    *cases(learner, "IQL", ["expectile=0.9", "beta=1", "max_weight=5", "value_lr=0.1"]),
+    *cases(learner, "CQL", [
+        "min_q_weight=2", "temperature=2", "num_actions=2", "lagrangian=true", "lagrangian=true; lagrangian_thresh=1",
+        "bc_iters=5", "deterministic_backup=false",
+    ]),
     *cases(runner, "DQN", [
         "seed=1", "env_config.lengths=[2]", "horizon=2", "clip_rewards=true", "explore=false", "epsilon=0.1",
         "num_envs_per_env_runner=2", "observation_filter=MeanStdFilter", "env_wrappers=[gymnasium.wrappers:NormalizeReward]",
@@ -198,6 +204,9 @@ SHOWN_ELSEWHERE = {
     "run/test_demonstrations.py::test_a_table_is_read_as_its_keys_say_and_check_prints_what_it_holds": "demonstrations.format demonstrations.decimal demonstrations.separate_files demonstrations.time_limit demonstrations.actions_normalized demonstrations.clip_actions demonstrations.columns.obs demonstrations.columns.next_obs demonstrations.columns.action demonstrations.columns.reward demonstrations.columns.episode demonstrations.columns.step demonstrations.columns.terminated demonstrations.columns.truncated",
     "run/test_recipes.py::test_a_recipe_learns_an_env_and_stops_at_its_threshold": "recipe",
     "run/test_recipes.py::test_a_lucky_evaluation_does_not_stop_a_run_that_asks_for_several": "evaluation_passes_to_stop",
+    "run/test_offline.py::test_without_an_env_a_run_counts_updates_and_measures_held_out_episodes": "input input_config.paths observation_space action_space updates_per_iteration data_evaluation.held_out",
+    "run/test_offline.py::test_the_estimate_is_of_the_policy_and_only_beside_the_weights_that_it_is_of": "data_evaluation.fqe_updates data_evaluation.fqe_interval",
+    "run/test_offline.py::test_each_step_holds_the_logged_next_action_and_a_users_own_fields": "critic_bc_coef",
     "run/test_init_from.py::test_a_new_run_has_the_networks_and_the_filter_and_nothing_else": "init_from",
     "run/test_observers.py::test_weights_and_biases_gets_every_result_offline_and_a_resumed_run_keeps_its_id": "wandb.project wandb.entity wandb.group wandb.mode",
     "run/test_resume.py::test_restore_starts_a_new_run_from_a_copied_checkpoint": "restore storage_path",
@@ -241,6 +250,9 @@ def test_without_a_change_each_probe_sees_the_same(probe):
 def test_no_key_of_the_schema_is_left_out():
     paths = {path for kind in (*ALGORITHMS.values(), Options) for path in keys_of(kind)}
     keys = {dotted(path) for path in paths if not any(other[:-1] == path for other in paths)}
+    keys -= {
+        key.replace("demonstrations.", "input_config.") for key in keys if key.startswith("demonstrations.")
+    }  # one reader
     shown = {case[-1].partition("=")[0].replace("env_config.lengths", "env_config") for case in CASES}
     assert shown | {key for names in SHOWN_ELSEWHERE.values() for key in names.split()} == keys
 

@@ -31,7 +31,7 @@ def load(config="{}", run="DQN", stop="{training_iteration: 1}", **overrides):
         ({"config": "{num_atoms: 51, v_min: 3, v_max: 3}"}, "v_min: v_min (3) must be below v_max (3)."),
         ({"config": "n_step: [4, 2]"}, "n_step: must be a whole number from 1 to 255, or a pair"),
         ({"config": "lr: {eval: '1 / 3'}"}, "x.yaml:6: lr: eval is not supported"),
-        ({"config": "input: {data.json: 0.25, sampler: 0.75}"}, "not from offline data"),
+        ({"config": "input: {data.json: 0.25, sampler: 0.75}"}, "learn from offline data alone"),
         ({"config": "multiagent: {policies: [p0, p1]}"}, "not multi-agent envs"),
         ({"config": "model: {custom_model: my_net}"}, "must be an import path, such as my_module:MyClass, not 'my_net'"),
         ({"config": "parameter_noise: true"}, "ParameterNoise is not supported"),

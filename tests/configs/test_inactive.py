@@ -87,7 +87,7 @@ def test_keys_that_act_or_ask_for_nothing_get_no_notice(run, env, sets):
 
 @pytest.mark.parametrize("run", [run for run, kind in ALGORITHMS.items() if issubclass(kind, ActorCriticSettings)])
 def test_every_actor_critic_treats_lr_alike(run):
-    (experiment,) = load_experiments({"env": "A", "run": run, "lr": 0.1})
+    (experiment,) = load_experiments({"env": "A", "run": run, "lr": 0.1, "input": "sampler"})
     assert experiment.notices == [f"config: lr: has no effect: {run} does not use it. Set actor_lr or critic_lr."]
 
 

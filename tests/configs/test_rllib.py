@@ -163,7 +163,7 @@ def test_a_builder_gives_what_the_file_does():
     [
         (SACConfig().environment("A").training(gama=1), r"test_rllib.py:\d+: gama: .* Did you mean gamma"),
         (SACConfig().environment("A").multi_agent(policies={"a", "b"}), "not multi-agent"),
-        (SACConfig().environment("A").offline_data(input_="data/"), "not from offline data"),
+        (SACConfig().environment("A").offline_data(input_="data/"), "learn from offline data alone"),
     ],
 )
 def test_a_builders_errors_name_the_line(builder, message):

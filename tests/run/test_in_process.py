@@ -10,12 +10,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from ledger import assert_exact
-from making import DETERMINISTIC, SOFT, cli, experiment, newest, plan_for, results, saved_rows, write_config
+from making import DETERMINISTIC, ONLINE, SOFT, cli, experiment, newest, plan_for, results, saved_rows, write_config
 from tensorboardX.proto.event_pb2 import Event
 
 import headrace
 from headrace.configs.result_keys import EPSILON, LEARNING_RATES, METRICS
-from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.core.messages import RunStats
 from headrace.run.reporting.bottleneck import time_shares, verdict
 
@@ -104,7 +103,7 @@ def test_a_seed_repeats_bit_for_bit_in_another_process_and_another_seed_does_not
 @pytest.mark.parametrize(
     ("run", "ending", "length", "value"),
     [
-        *((run, "truncated", 5, 10) for run in ALGORITHMS),
+        *((run, "truncated", 5, 10) for run in ONLINE),
         *((run, "terminated", 1, 1) for run in ("SimpleQ", "DQN", "SAC", "TD3")),
         ("APEX", "both", 1, 1),
         ("DDPG", "both", 1, 1),

@@ -17,6 +17,7 @@ from headrace.configs.loading.trials import load_experiments
 from headrace.configs.schema.algorithms.ddpg import DDPGSettings
 from headrace.configs.schema.algorithms.registry import ALGORITHMS
 from headrace.configs.schema.algorithms.sac import SACSettings
+from headrace.configs.schema.offline import OfflineKeys
 from headrace.core.checked_files import CheckedFiles
 from headrace.core.messages import Block, RolloutRequest, TrainRequest
 from headrace.core.specs import ActionSpec, LeafSpec, Specs
@@ -26,10 +27,11 @@ DISCRETE = Specs((LeafSpec((), (3,), "float32"),), ActionSpec((), "int64", (4,),
 CONTINUOUS = Specs(DISCRETE.leaves, ActionSpec((2,), "float32", low=(-1, 300), high=(1, 500)))
 DETERMINISTIC = tuple(run for run, settings in ALGORITHMS.items() if issubclass(settings, DDPGSettings))
 SOFT = tuple(run for run, settings in ALGORITHMS.items() if issubclass(settings, SACSettings))
+ONLINE = tuple(run for run, settings in ALGORITHMS.items() if not issubclass(settings, OfflineKeys))
 TINY_NETWORK = {"fcnet_hiddens": [8]}
 
 
-def _tiny_networks(run):
+def tiny_networks(run):
     if run in SOFT:
         return {"q_model_config": TINY_NETWORK, "policy_model_config": TINY_NETWORK}
     if run in DETERMINISTIC:
@@ -50,7 +52,8 @@ def experiment(run="DQN", env="ledger:Ledger", steps=400, **config):
         "min_sample_timesteps_per_iteration": 200,
         "min_time_s_per_iteration": 0,
         "replay_buffer_config": {"capacity": 20_000},
-        **_tiny_networks(run),
+        **tiny_networks(run),
+        **({} if run in ONLINE else {"input": "logged.npz" if run == "BC" else "sampler"}),
     }
     return {"env": env, "run": run, "stop": {"num_env_steps_sampled_lifetime": steps}, "config": defaults | config}
 

@@ -4,7 +4,7 @@ A line here makes an algorithm's name valid as `run`, gives it a builder (`TQCSe
 its keys in the config reference. Messages and the reference list the algorithms in this order.
 """
 
-from headrace.configs.schema.algorithms import ddpg, q_learning, sac
+from headrace.configs.schema.algorithms import ddpg, offline, q_learning, sac
 from headrace.configs.schema.common import Settings
 
 _BUILT_IN: tuple[type[Settings], ...] = (
@@ -17,6 +17,10 @@ _BUILT_IN: tuple[type[Settings], ...] = (
     ddpg.DDPGSettings,
     ddpg.TD3Settings,
     ddpg.ApexDDPGSettings,
+    offline.BCSettings,
+    offline.TD3BCSettings,
+    offline.IQLSettings,
+    offline.CQLSettings,
 )
 
 ALGORITHMS: dict[str, type[Settings]] = {settings_class.run: settings_class for settings_class in _BUILT_IN}

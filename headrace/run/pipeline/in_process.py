@@ -117,7 +117,7 @@ class InProcessPipeline:
     def __init__(
         self,
         plan: Plan,
-        env_factory: EnvFactory,
+        env_factory: EnvFactory | None,
         start: Checkpoint | None,
         demos: Demonstrations,
         interrupts: Interrupts | None = None,
@@ -145,11 +145,7 @@ class InProcessPipeline:
         self._client = LocalClient(self.coordinator, self.shard, batches, self._has_time_for_updates)
 
         with ExitStack() as envs:
-            self.runner = plan.make_runner(env_factory, 0)
-            envs.callback(self.runner.close)
-            if plan.settings.evaluators:
-                self._evaluator = plan.make_evaluator(env_factory, 0)
-                envs.callback(self._evaluator.close)
+            self._open_envs(plan, env_factory, envs)
             self._envs = envs.pop_all()
 
     def __enter__(self) -> Self:
@@ -215,6 +211,18 @@ class InProcessPipeline:
                 raise
             evaluation = None  # the signal has interrupted a slow step, or has ended the env's simulator
         return FinishedEvaluation(evaluation)
+
+    def _open_envs(self, plan: Plan, env_factory: EnvFactory | None, envs: ExitStack) -> None:
+        """Builds the roles that have envs, and leaves it to `envs` to close them."""
+        assert env_factory
+        self.runner = plan.make_runner(env_factory, 0)
+        envs.callback(self.runner.close)
+        self._open_evaluator(plan, env_factory, envs)
+
+    def _open_evaluator(self, plan: Plan, env_factory: EnvFactory, envs: ExitStack) -> None:
+        if plan.settings.evaluators:
+            self._evaluator = plan.make_evaluator(env_factory, 0)
+            envs.callback(self._evaluator.close)
 
     def _has_time_for_updates(self) -> bool:
         """Returns whether another block may begin. The time limit starts at the first sign that the run must end."""

@@ -154,12 +154,21 @@ class Plan:
         return Evaluator(env_factory, self.specs, seed, self.settings.evaluation_config.explore, worker_index)
 
 
-def make_plan(settings: Settings, specs: Specs, stop: dict[str, float], default_seed: int | None = None) -> Plan:
-    """Returns a run's plan. Its seed is the config's, or else `default_seed`, or else a random one."""
+def make_plan(
+    settings: Settings,
+    specs: Specs,
+    stop: dict[str, float],
+    default_seed: int | None = None,
+    capacity: int | None = None,
+) -> Plan:
+    """Returns a run's plan. Its seed is the config's, or else `default_seed`, or else a random one.
+
+    `capacity` replaces the config's, for an offline run, whose replay is as large as its data.
+    """
     seed = settings.seed if settings.seed is not None else default_seed
     if seed is None:
         seed = secrets.randbits(31)
-    layout = _replay_layout(settings, specs)
+    layout = _replay_layout(settings, specs, capacity)
     # Ape-X reports the returns of the third of its runners that explores least.
     reporting_runners = math.ceil(settings.runners / 3) if settings.ape_x else settings.runners
     replay = ReplayPlan(
@@ -177,12 +186,12 @@ def make_plan(settings: Settings, specs: Specs, stop: dict[str, float], default_
     return Plan(settings, replay, seed)
 
 
-def _replay_layout(settings: Settings, specs: Specs) -> Layout:
+def _replay_layout(settings: Settings, specs: Specs, capacity: int | None) -> Layout:
     buffer = settings.replay_buffer_config
     shortest, longest = settings.n_steps
     return Layout(
         specs,
-        capacity=buffer.capacity,
+        capacity=capacity or buffer.capacity,
         n_step=longest,
         gamma=settings.gamma,
         frame_stack=settings.frame_stack,

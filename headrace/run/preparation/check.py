@@ -119,13 +119,13 @@ def describe(experiment: Experiment, with_env: bool) -> dict[str, Any]:
     return {
         "name": experiment.name,
         "run": settings.run,
-        "env": experiment.env_name,
+        "env": experiment.env and experiment.env_name,
         "stop": experiment.stop,
         "config": experiment.config_json(),
         "derived": {
-            "updates_per_env_step": float(settings.updates_per_env_step),
+            "updates_per_env_step": None if settings.is_offline else float(settings.updates_per_env_step),
             "updates_per_target_sync": settings.updates_per_target_sync,
-            "replay_ratio": settings.replay_ratio,
+            "replay_ratio": None if settings.is_offline else settings.replay_ratio,
             **env_facts,
             "recipe": experiment.recipe_summary(),
         },
@@ -174,7 +174,9 @@ def _env_facts(prepared: "Prepared") -> dict[str, Any]:
     plan = prepared.plan
     starts_per_transition = EXPECTED_STARTS_PER_ROW
     data_facts = {}
-    if not learner_shortages(prepared):  # spaces that are too large for the learner may be so for random play too
+    if prepared.env_factory and not learner_shortages(
+        prepared
+    ):  # spaces that are too large for the learner may be so for random play too
         if demos := open_demonstrations(prepared.experiment, plan, plan.settings.demonstrations.source):
             data_facts["demonstrations"] = demos.summary.to_json()
         with explaining_env_errors(prepared.experiment):
@@ -183,6 +185,9 @@ def _env_facts(prepared: "Prepared") -> dict[str, Any]:
         if evaluation_factory:
             with explaining_env_errors(prepared.experiment, in_evaluation=True):
                 episode_starts_per_step(evaluation_factory, "the evaluation env")  # only to check that it steps
+    if prepared.data:
+        data_facts["data"] = prepared.data.summary.to_json()
+        starts_per_transition = prepared.data.training.records / prepared.data.training.rows - 1
     chunks_bytes = sum(layout.chunks_bytes(starts_per_transition) for layout in plan.replay.layouts)
     store_bytes = max(chunks_bytes + plan.bytes_in_flight, plan.store_bytes_needed)
     return {
@@ -199,8 +204,11 @@ def as_text(trial: dict[str, Any]) -> str:
     derived = trial["derived"]
     facts = {
         "stops at": ", or ".join(f"{key} >= {value}" for key, value in trial["stop"].items()) or "an interrupt",
-        "replay ratio": f"{derived['replay_ratio']:.4g} transitions trained per env step",
-        "updates": f"{derived['updates_per_env_step']:.4g} per env step",
+    }
+    if derived["replay_ratio"] is not None:
+        facts["replay ratio"] = f"{derived['replay_ratio']:.4g} transitions trained per env step"
+        facts["updates"] = f"{derived['updates_per_env_step']:.4g} per env step"
+    facts |= {
         "target sync": f"every {derived['updates_per_target_sync']} updates",
         "replay memory": _megabytes(derived["replay_bytes"]),
         "learner memory": _megabytes(derived["learner_bytes"]),
@@ -215,7 +223,7 @@ def as_text(trial: dict[str, Any]) -> str:
         facts |= summary_facts(summary)
     lines = [
         *derived["recipe"],
-        f"{trial['name']}: {trial['run']} on {trial['env']}",
+        f"{trial['name']}: {trial['run']} on {trial['env'] or 'logged data'}",
         *(f"  {key:<15}{fact}" for key, fact in facts.items()),
     ]
     lines.append("  config")

@@ -34,6 +34,7 @@ from headrace.core.naming import Named
 from headrace.core.specs import Specs
 from headrace.errors import EnvError, HeadraceError, InputError, UserCodeError, needs_extra
 from headrace.run.pipeline.plan import make_plan
+from headrace.run.preparation import offline_data
 from headrace.run.preparation.prepared import Prepared
 from headrace.run.preparation.shortages import learner_shortages
 from headrace.run.reporting import tracking
@@ -57,18 +58,28 @@ def prepare(experiment: Experiment) -> Prepared:
     _check_own_keys_can_be_saved(experiment)
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
 
-    with explaining_env_errors(experiment):
-        env_factory = EnvFactory(experiment.env, settings)
-        probe = _probe_env(env_factory, seed)
-        _check_evaluation_env(experiment, env_factory, probe.specs)
-        env_notices = inspect_env(env_factory, probe.first)
-        _check_action_space(experiment, probe.specs)
-    if env_factory.gives_jax_env:
-        _check_callbacks_of_jax_env(experiment)
-    for key, problem in settings.conflicting_keys_for(probe.specs):
+    env_factory = None
+    probe = None
+    env_notices = []
+    if experiment.env is not None:
+        with explaining_env_errors(experiment):
+            env_factory = EnvFactory(experiment.env, settings)
+            probe = _probe_env(env_factory, seed)
+            _check_evaluation_env(experiment, env_factory, probe.specs)
+            env_notices = list(inspect_env(env_factory, probe.first))
+            _check_action_space(experiment, probe.specs)
+        if env_factory.gives_jax_env:
+            _check_callbacks_of_jax_env(experiment)
+    dataset = None
+    if probe and not settings.is_offline:
+        specs = probe.specs
+    else:
+        dataset = offline_data.open_input(experiment, probe.specs if probe else None)
+        specs = probe.specs if probe else offline_data.specs_without_env(experiment, dataset)
+    for key, problem in settings.conflicting_keys_for(specs):
         raise InputError(experiment.about(key, problem))
-    specs = with_image_axes(probe.specs, settings)
-    is_atari = is_wrapped_atari(probe.first)
+    specs = with_image_axes(specs, settings)
+    is_atari = probe is not None and is_wrapped_atari(probe.first)
     if settings.run in ALGORITHMS:  # a user's algorithm may not use the conv filters, and is traced instead
         _check_conv_filters(experiment, specs)
 
@@ -81,9 +92,11 @@ def prepare(experiment: Experiment) -> Prepared:
     if is_atari:
         prepared = _with_atari_defaults(prepared)
     prepared = _trace_algorithm(prepared)
+    if dataset:
+        prepared = offline_data.with_data(prepared, dataset)
     if experiment.options.wandb.project:
         tracking.check_installed(experiment)
-    if not settings.num_env_runners:
+    if env_factory and not settings.num_env_runners and not settings.is_offline:
         keep_for_training(env_factory)
     return prepared
 
@@ -177,7 +190,8 @@ def _probe_env(env_factory: EnvFactory, seed: int) -> EnvGroup:
         probe = probe_group(env_factory, env_seed)
     if simulator := find_simulator(env_factory):
         check_batch_size(probe, settings)
-        if simulator.is_exclusive and settings.evaluators and not settings.num_env_runners:
+        trains_here = not settings.num_env_runners and not settings.is_offline
+        if simulator.is_exclusive and settings.evaluators and trains_here:
             problem = "needs a second env beside the one that trains, and this env allows one instance in a process."
             raise EnvLookupError(f"{problem} {REMEDY}", "evaluation_interval")
     return probe

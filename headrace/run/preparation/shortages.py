@@ -31,6 +31,10 @@ def memory_shortages(prepared: Prepared) -> list[str]:
         return [_message(prepared, key, what, needed=needed, available=available, remedy=remedy)]
 
     replay_bytes = layout.total_bytes()
+    if prepared.data:
+        needed = replay_bytes + learner_memory.host_bytes(plan, prepared.traced_size)
+        what = f"{transitions_need}, with the learner, memory of about"
+        return shortage("input", what, needed, "Give fewer episodes.") if needed > memory else []
     if replay_bytes > memory:
         return shortage(_CAPACITY, f"{transitions_need} memory of", replay_bytes, "Lower the capacity.")
 

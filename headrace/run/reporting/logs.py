@@ -33,7 +33,7 @@ def lines(result: FlatResult, columns: list[str]) -> dict[str, bytes]:
     return {
         RESULTS: json.dumps(nested(result), allow_nan=False).encode() + b"\n",
         PROGRESS: _csv_line(result.get(column) for column in columns),
-        EVENTS: _event(result[result_keys.CLOCK], step=result[result_keys.STEPS], summary={"value": scalars}),
+        EVENTS: _event(result[result_keys.CLOCK], step=result_keys.steps_of(result), summary={"value": scalars}),
     }
 
 

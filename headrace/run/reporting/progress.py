@@ -28,7 +28,7 @@ ADVISE_AFTER_S = 10.0  # This counts from the first measurement of where the tim
 BACKDATE_S = 0.001  # Any short time will do; see `_backdated`.
 
 # These keys grow steadily, so the time left until a stop condition on them can be estimated.
-_STEADY_KEYS = (result_keys.STEPS, result_keys.TIME, result_keys.ITERATION)
+_STEADY_KEYS = (result_keys.STEPS, result_keys.UPDATES, result_keys.TRAINED, result_keys.TIME, result_keys.ITERATION)
 
 log = logging.getLogger("headrace")
 

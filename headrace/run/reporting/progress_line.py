@@ -31,6 +31,8 @@ class Pace(NamedTuple):
 
 def legend(settings: Settings) -> str:
     """Returns the sentences that say which episodes the line's returns are from."""
+    if settings.is_offline:
+        return _offline_legend(settings)
     episodes = f"the last {settings.metrics_num_episodes_for_smoothing:,} training episodes"
     if settings.ape_x and settings.runners > 1:
         episodes += " of the runners that explore least"
@@ -50,11 +52,23 @@ def legend(settings: Settings) -> str:
 
 def progress_line(status: Status, pace: Pace, settings: Settings, width: int | None = None) -> str:
     """Returns the line. If it is longer than `width`, it leaves out the parts that matter least."""
-    parts = _parts(status, pace, settings)
+    parts = _offline_parts(status.result, pace, settings) if settings.is_offline else _parts(status, pace, settings)
     for name in _LEAST_NEEDED:
         if width is not None and len("  ".join(parts.values())) > width:
             parts.pop(name, None)
     return "  ".join(parts.values())[:width]
+
+
+def estimate_line(result: FlatResult) -> str | None:
+    """Returns the sentences that give an offline run's estimated return beside the data's, if it has an estimate."""
+    estimate = result.get(result_keys.FQE_RETURN)
+    if estimate is None:
+        return None
+    return (
+        f"Fitted Q evaluation estimates the policy's discounted return at {_format_number(estimate)}, and the data's "
+        f"own is {_format_number(result[result_keys.DATA_DISCOUNTED_RETURN])}. The estimate is not a measurement, and "
+        "holds only as far as the data covers what the policy does."
+    )
 
 
 def format_duration(seconds: float) -> str:
@@ -82,6 +96,31 @@ def _parts(status: Status, pace: Pace, settings: Settings) -> dict[str, str]:
         parts["ratio"] = f"ratio {_format_number(result['replay/ratio'])}"
     if status.time_shares and (busiest := busiest_part(status.time_shares, settings)):
         parts["bottleneck"] = f"bottleneck {busiest}"
+    if pace.time_left:
+        parts["left"] = f"{pace.time_left} left"
+    return parts
+
+
+def _offline_legend(settings: Settings) -> str:
+    if not settings.evaluators:
+        return "The run plays no episodes, so it shows no return."
+    if settings.evaluation_config.explore:
+        return '"evaluation" is the mean return of the latest evaluation in the env, which explores.'
+    return '"greedy" is the mean return of the latest evaluation in the env, without exploration.'
+
+
+def _offline_parts(result: FlatResult, pace: Pace, settings: Settings) -> dict[str, str]:
+    """Returns the parts of an offline run's line. Its only return is one that an evaluation has measured."""
+    parts = {"time": format_duration(result[result_keys.TIME]), "updates": f"{result[result_keys.UPDATES]:,} updates"}
+    if result.get(result_keys.EVALUATION_RETURN) is not None:
+        label = "evaluation" if settings.evaluation_config.explore else "greedy"
+        parts["evaluation"] = _returns(label, result, prefix="evaluation/", remarks=[])
+    held_out = {"TD error": result_keys.HELD_OUT_TD_ERROR, "action distance": result_keys.HELD_OUT_DISTANCE}
+    figures = [f"{name} {_format_number(result[key])}" for name, key in held_out.items() if result[key] is not None]
+    if figures:
+        parts["held out"] = f"held out: {', '.join(figures)}"
+    decimals = 1 if pace.updates_per_s < 10 else 0  # CQL's updates can take a second each.
+    parts["updates/s"] = f"{pace.updates_per_s:,.{decimals}f} updates/s"
     if pace.time_left:
         parts["left"] = f"{pace.time_left} left"
     return parts

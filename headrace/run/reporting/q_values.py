@@ -40,8 +40,9 @@ class QValueWatch:
         margin = max(abs(lowest), abs(highest), MIN_MARGIN)
         if not lowest - margin <= q_mean <= highest + margin:
             self._is_watching = False
+            unit = "update" if self._settings.is_offline else "env step"
             log.warning(
-                f"Notice: the mean Q-value is {q_mean:.4g} at env step {stats.env_steps:,}, but the rewards so far "
+                f"Notice: the mean Q-value is {q_mean:.4g} at {unit} {stats.steps:,}, but the rewards so far "
                 f"allow only returns from {possible[0]:.4g} to {possible[1]:.4g}. {self._advice()}"
             )
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from statistics import fmean, stdev
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from rich.console import Console
 from rich.table import Table
@@ -24,6 +24,7 @@ class SettingSummary(TypedDict):
     return_mean: float | None
     return_std: float | None
     env_steps_mean: float | None
+    fqe_discounted_return_mean: NotRequired[float]  # only if offline trials have estimated their return
 
 
 def final_return(result: Result) -> float | None:
@@ -31,6 +32,11 @@ def final_return(result: Result) -> float | None:
     metrics = flat(result.metrics)
     evaluation_return = metrics.get(result_keys.EVALUATION_RETURN)
     return metrics[result_keys.RETURN] if evaluation_return is None else evaluation_return
+
+
+def estimated_return(result: Result) -> float | None:
+    """Returns what fitted Q evaluation made of an offline trial's last policy, if it ran."""
+    return flat(result.metrics).get(result_keys.FQE_RETURN)
 
 
 def summarise(experiments: list[Experiment], results: list[Result | None]) -> list[SettingSummary]:
@@ -46,13 +52,18 @@ def format_table(summaries: list[SettingSummary]) -> str:
     table = Table("setting", box=None, pad_edge=False)
     for heading in ("finished", "mean return", "std", "mean steps"):
         table.add_column(heading, justify="right")
-    for summary in summaries:
+    estimates = [summary.get("fqe_discounted_return_mean") for summary in summaries]
+    has_estimates = any(estimate is not None for estimate in estimates)
+    if has_estimates:
+        table.add_column("estimated discounted return", justify="right")
+    for summary, estimate in zip(summaries, estimates, strict=True):
         table.add_row(
             Text(summary["setting"]),  # as a str, its square brackets would be read as markup
             f"{summary['finished']} of {summary['trials']}",
             _format_number(summary["return_mean"], decimals=2),
             _format_number(summary["return_std"], decimals=2),
             _format_number(summary["env_steps_mean"], decimals=0),
+            *([_format_number(estimate, decimals=2)] if has_estimates else []),
         )
     console = Console(width=_UNLIMITED_WIDTH, color_system=None, force_terminal=False, force_jupyter=False)
     with console.capture() as capture:
@@ -64,7 +75,7 @@ def _summarise_setting(setting: str, trials: list[Result | None]) -> SettingSumm
     finished = [result for result in trials if result]
     returns = [value for value in map(final_return, finished) if value is not None]
     env_steps = [result.metrics[result_keys.STEPS] for result in finished]
-    return SettingSummary(
+    summary = SettingSummary(
         setting=setting,
         trials=len(trials),
         finished=len(finished),
@@ -72,6 +83,9 @@ def _summarise_setting(setting: str, trials: list[Result | None]) -> SettingSumm
         return_std=stdev(returns) if len(returns) > 1 else None,
         env_steps_mean=fmean(env_steps) if env_steps else None,
     )
+    if estimates := [value for value in map(estimated_return, finished) if value is not None]:
+        summary["fqe_discounted_return_mean"] = fmean(estimates)
+    return summary
 
 
 def _format_number(value: float | None, decimals: int) -> str:

@@ -58,7 +58,8 @@ class Tracking:
         with self._tolerating_errors():
             replace_contents(id_file, run_id.encode())
         # Env steps are a metric, since wandb's own step may never decrease, and ours do on a return to a checkpoint.
-        self._run.define_metric("*", step_metric=result_keys.STEPS)
+        step_metric = result_keys.UPDATES if experiment.settings.is_offline else result_keys.STEPS
+        self._run.define_metric("*", step_metric=step_metric)
         return self
 
     def note(self, result: FlatResult, pipeline: Pipeline) -> None:

@@ -257,7 +257,7 @@ class RunDirectory:
         for path in checkpoints_in(self.path):
             with suppress(InputError):  # a damaged one is reported when the run tries to resume from it
                 manifest = open_checkpoint(path).manifest
-                rolling_at_step = manifest.result[result_keys.STEPS] if is_rolling(path) else None
+                rolling_at_step = result_keys.steps_of(manifest.result) if is_rolling(path) else None
                 proper_name = checkpoint_name(manifest.iteration, rolling_at_step)
                 if path.name != proper_name:
                     proper_paths[path] = self.path / proper_name

@@ -16,6 +16,7 @@ from headrace.errors import InputError
 from headrace.run.pipeline.coordinator import Coordinator
 from headrace.run.preparation.prepared import Prepared
 from headrace.run.saving import resume
+from headrace.run.saving.offline_source import with_specs_of_new_run
 
 _REMEDY = "Set it back, as in that run's params.json, or remove init_from."
 
@@ -67,6 +68,7 @@ class InitialNetworks:
 
     def _read(self, checkpoint: Checkpoint) -> None:
         prepared = self._prepared
+        checkpoint = with_specs_of_new_run(checkpoint, prepared.plan.specs)
         resume.check_suits(prepared, checkpoint, _REMEDY, may_differ={"n_step"})
         if any(resume.notices_of_kept_networks(prepared, checkpoint)):
             problem = f"{checkpoint.path} has networks that this config no longer builds. Only restore can continue it."

@@ -141,7 +141,10 @@ def check_suits(
     if checkpoint.specs.extras != prepared.plan.specs.extras:
         problems.append(experiment.about("run", f"has other extra_fields than {path} holds. {remedy}"))
     elif checkpoint.specs != prepared.plan.specs:
-        problems.append(experiment.about("env", f"has other spaces than {path} was trained on. {remedy}"))
+        if checkpoint.manifest.config["env"] is None:
+            remedy = "That run had no env. To keep to an env's spaces, give it that env, or action_space."
+        key = "input" if experiment.env is None else "env"
+        problems.append(experiment.about(key, f"has other spaces than {path} was trained on. {remedy}"))
     elif settings.image_channels != "auto":
         for old, new in _leaves_with_other_axes(prepared, checkpoint):
             conflict = f"reads {new.name} as {layout_in_words(new)}, but {path} has {layout_in_words(old)}."
