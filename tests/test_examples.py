@@ -16,9 +16,10 @@ LAST_NUMBER = {
     "custom_algorithm": (-300, 0),
     "custom_env": (0.95, 1),
     "custom_network": (200, 500),
+    "offline": (4, 10),
     "replay_alone": (0.9**4 - 1e-3, 0.9**4 + 1e-3),
 }
-MARKS = {"custom_algorithm": pytest.mark.long}
+MARKS = {"custom_algorithm": pytest.mark.long, "offline": pytest.mark.long}
 
 
 def config_of(name):
