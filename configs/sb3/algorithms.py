@@ -23,6 +23,8 @@ _NATURE_FEATURES = 512
 # RL Zoo leaves these arguments of SB3's Ornstein-Uhlenbeck noise at their defaults.
 _OU_THETA = 0.15
 _OU_DT = 0.01
+# PyTorch draws the weights of its layers so, uniformly within 1 / sqrt(inputs).
+_TORCH_KERNEL = {"name": "kaiming_uniform", "a": 5**0.5}
 _STEPS_PER_ITERATION = 1000
 # RL Zoo's train.py evaluates for 5 episodes every 25,000 env steps.
 _EVALUATION_INTERVAL = "25000 steps"
@@ -51,6 +53,8 @@ def _convert_shared_keys(arguments: OffPolicyArguments, config: Conversion) -> N
     config.put("num_steps_sampled_before_learning_starts", arguments.learning_starts, "learning_starts")
     config.put("replay_buffer_config.type", "EpisodeReplayBuffer")
     config.put("replay_buffer_config.capacity", arguments.buffer_size, "buffer_size")
+    for stack in ("conv" if arguments.policy == "CnnPolicy" else "fcnet", "post_fcnet"):
+        config.put(f"model.initializers.{stack}_kernel", dict(_TORCH_KERNEL))
     config.put("gamma", arguments.gamma, "gamma")
     config.put("n_step", arguments.n_steps, "n_steps")
     config.put("seed", arguments.seed, "seed")
