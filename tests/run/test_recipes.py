@@ -40,7 +40,7 @@ def given(*sets, specs=DISCRETE, stops=(), run=None, **measured):
 def test_a_recipe_learns_an_env_and_stops_at_its_threshold():
     config = {"env": MATCH, "recipe": "auto", "seed": 0, "stop": {"timesteps_total": 15_000}}
     result = headrace.train(config, "run")
-    assert result.metrics[STEPS] < 5000
+    assert headrace.load_results(result)[STEPS][-1] == result.metrics[STEPS] < 5000
     best = headrace.load_policy("run/best")
     assert [best.act(np.array([level])) for level in (400, 600)] == [0, 1]
 

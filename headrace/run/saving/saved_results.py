@@ -9,16 +9,17 @@ from headrace.checkpoint.store import BEST, MANIFEST
 from headrace.core.paths import Location, to_path
 from headrace.errors import InputError
 from headrace.run.reporting import logs
-from headrace.run.reporting.results import FlatResult
+from headrace.run.reporting.results import FlatResult, Result
 from headrace.run.saving.directory import PARAMS, SUMMARY, holds_a_run, is_ours
 
 
-def load_results(run: Location) -> dict[str, np.ndarray]:
-    """Returns an array for each result key of a run directory, with one entry for each iteration.
+def load_results(run: Location | Result) -> dict[str, np.ndarray]:
+    """Returns an array for each result key of a run, with one entry for each iteration.
 
-    An entry is NaN where the key had no value. The dict is empty if the run has not yet logged a result.
+    `run` is a run directory, or what `train` returned. An entry is NaN where the key had no value. The dict is empty
+    if the run has not yet logged a result.
     """
-    path = to_path(run)
+    path = run.path if isinstance(run, Result) else to_path(run)
     try:
         _check_is_a_run(path)
         results = logged_results(path)
