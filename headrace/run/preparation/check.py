@@ -222,13 +222,12 @@ def as_text(trial: dict[str, Any]) -> str:
 
         facts |= summary_facts(summary)
     lines = [
-        *derived["recipe"],
         f"{trial['name']}: {trial['run']} on {trial['env'] or 'logged data'}",
         *(f"  {key:<15}{fact}" for key, fact in facts.items()),
     ]
     lines.append("  config")
     lines += [f"    {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in trial["config"].items()]
-    return "\n".join(lines)
+    return "\n".join([*lines, *derived["recipe"]])
 
 
 def _megabytes(count: int | None) -> str:
