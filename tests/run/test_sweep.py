@@ -8,7 +8,8 @@ import pytest
 from making import experiment, results
 
 import headrace
-from headrace.run.reporting.sweep_summary import format_table
+from headrace.configs.loading.trials import load_experiments
+from headrace.run.reporting.sweep_summary import format_table, summarise
 
 tune = pytest.importorskip("ray.tune")
 on_shared_ray = pytest.mark.usefixtures("shared_ray")
@@ -82,3 +83,13 @@ def test_the_table_is_aligned_and_shows_a_setting_as_it_is_written():
         "setting      finished  mean return  std  mean steps",
         "keys=[bold]    1 of 2     1,234.50    -         400",
     ]
+
+
+def test_a_trial_that_was_interrupted_is_left_out_of_the_summary():
+    trials = load_experiments(experiment(steps=400) | {"num_samples": 2})
+    metrics = [
+        {"num_env_steps_sampled_lifetime": steps, "env_runners": {"episode_return_mean": score}}
+        for steps, score in ((400, 7.0), (250, 1.0))
+    ]
+    (summary,) = summarise(trials, [headrace.Result(Path(), Path(), each) for each in metrics])
+    assert (summary["finished"], summary["trials"], summary["return_mean"]) == (1, 2, 7.0)

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from headrace.configs import result_keys
 from headrace.configs.loading.experiment import Experiment
-from headrace.run.reporting.results import Result, flat
+from headrace.run.reporting.results import Result, flat, reached
 
 _UNLIMITED_WIDTH = 100_000  # the table goes into a log message, and must not be wrapped
 
@@ -40,10 +40,14 @@ def estimated_return(result: Result) -> float | None:
 
 
 def summarise(experiments: list[Experiment], results: list[Result | None]) -> list[SettingSummary]:
-    """Groups the trials by setting. `results` has None for each trial that failed or never started."""
+    """Groups the trials by setting. `results` has None for each trial that failed or never started.
+
+    A trial that a signal ended short of its stop conditions does not count either.
+    """
     by_setting: dict[str, list[Result | None]] = defaultdict(list)
     for experiment, result in zip(experiments, results, strict=True):
-        by_setting[experiment.setting].append(result)
+        is_cut_short = result and experiment.stop and not reached(flat(result.metrics), experiment.stop)
+        by_setting[experiment.setting].append(None if is_cut_short else result)
     return [_summarise_setting(setting, trials) for setting, trials in by_setting.items()]
 
 
