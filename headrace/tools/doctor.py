@@ -29,6 +29,7 @@ EXTRAS = {
     "minari": "minari h5py pyarrow pillow",
     "minatar": "minatar",
     "mujoco": "mujoco",
+    "offline": "lz4 msgpack pyarrow",
     "onnx": "jax2onnx onnxruntime",
     "playground": "playground",
     "plot": "matplotlib",
