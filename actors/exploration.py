@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.actors.repeated_noise import NoiseRepeater
 from headrace.configs.schema.algorithms import DDPGSettings, QSettings
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.sections import NoiseExploration, QExploration, SamplingExploration
@@ -29,6 +30,7 @@ class Draws(NamedTuple):
     random_actions: Any  # With an action mask these are numbers in [0, 1), since the legal actions are not known yet.
     normal: Any  # Standard normal numbers, from which the noise is made.
     noise_scale: Any
+    policy_seed: Any  # With repeated noise, the policy samples from this seed, which stays the same for some steps.
 
 
 class Exploration:
@@ -54,6 +56,8 @@ class Exploration:
         self._action_spec = specs.action
         self._has_action_mask = specs.mask is not None
         self._rng = rng
+        max_repeat = getattr(config, "max_noise_repeat", 1)
+        self._repeater = NoiseRepeater(max_repeat, rng) if max_repeat > 1 else None
         # The state of each env's Ornstein-Uhlenbeck process.
         self.ou_state = np.zeros((envs, specs.action.size)) if self._noise_config else np.zeros(0)
 
@@ -80,7 +84,12 @@ class Exploration:
         if self._noise_config:
             normal = self._rng.normal(size=(*shape, action_size))
             noise_scale = value_at(run_steps, self._noise_scale_schedule)
-        self._draws = Draws(acts_randomly, random_actions, normal, noise_scale)
+        policy_seed = None
+        if self._repeater and normal is not None:
+            normal = self._repeater.repeated(normal)
+        elif self._repeater:
+            policy_seed = self._repeater.repeated(self._rng.integers(2**32, size=vector_steps, dtype=np.uint32))
+        self._draws = Draws(acts_randomly, random_actions, normal, noise_scale, policy_seed)
         return self._draws
 
     def needs_policy(self, t: int) -> bool:

@@ -99,7 +99,7 @@ class EnvRunner(BaseRunner):
         self._load_policy(request)
         specs = self._record_specs
         exploration = self._exploration
-        exploration.plan(request.env_steps, request.vector_steps)
+        policy_seeds = exploration.plan(request.env_steps, request.vector_steps).policy_seed
         # The recorder updates these arrays in place, so they always hold the latest observations.
         obs = self._recorder.frames.arrays
         action_mask = None if specs.mask is None else obs[specs.mask][:, -1]
@@ -109,6 +109,8 @@ class EnvRunner(BaseRunner):
         stepped_at = started_at
         inference_s = 0.0
         for t in range(request.vector_steps):
+            if policy_seeds is not None:
+                self._inference.seed_noise(policy_seeds[t])
             policy_actions = self._inference.act(obs) if exploration.needs_policy(t) else None
             actions = exploration.actions(t, policy_actions, action_mask)
             if annotate:

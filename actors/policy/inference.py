@@ -49,7 +49,6 @@ class Inference(NumpyInference):
         """
         algorithm = build_algorithm(settings, specs)
         self._specs = specs
-        self._key = np.array([seed, 0], np.uint32)
         self._samples = samples
         self._shapes = weight_shapes(settings, specs)
         zeros = [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self._shapes)]
@@ -89,6 +88,10 @@ class Inference(NumpyInference):
         if self.numpy_policy is None or self.annotates:
             return None
         return NumpyInference(self._weights, self._normaliser, self.numpy_policy, seed=0)
+
+    def seed_noise(self, seed: int) -> None:
+        super().seed_noise(seed)
+        self._key = np.array([seed, 0], np.uint32)
 
     def load_arrays(self, arrays: dict[str, np.ndarray]) -> None:
         """Loads weights from the named arrays of a checkpoint."""

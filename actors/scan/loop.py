@@ -132,7 +132,8 @@ class ScanLoop:
                 return self._reset(carry, envs, keys(num_envs + envs))
 
             carry = jax.lax.while_loop(lambda carry: carry.ended.any(), reset_some, carry)
-            policy_actions = self._policy.act(inputs, carry.frames, keys(2 * num_envs + 1))
+            policy_key = keys(2 * num_envs + 1) if draws.policy_seed is None else jnp.full(2, draws.policy_seed[t])
+            policy_actions = self._policy.act(inputs, carry.frames, policy_key)
             mask = None if self._specs.mask is None else carry.frames[self._specs.mask][:, -1]
             actions, ou_state = self._exploration.explored(draws, t, policy_actions, mask, carry.ou_state, jnp)
             annotations = self._policy.annotate(inputs, carry.frames, actions, keys(2 * num_envs + 2))

@@ -21,6 +21,7 @@ from headrace.configs.schema.values import (
     Count,
     ImportPath,
     InheritedActivation,
+    NoiseRepeat,
     NonNegative,
     Positive,
     PositiveCount,
@@ -207,6 +208,9 @@ class SamplingExploration(Section):
     """The only type is `StochasticSampling`, which samples actions from the policy."""
     random_timesteps: Count = 0
     """The number of env steps at the start of a run in which actions are uniformly random."""
+    max_noise_repeat: NoiseRepeat = 1
+    """The most steps for which one draw of the noise is held. A draw lasts k steps with a probability proportional to
+    1 / k ** 2. With 1, every step has a new draw."""
 
 
 NoiseType = Annotated[
@@ -238,6 +242,9 @@ class NoiseExploration(Section):
     """The fraction by which the Ornstein-Uhlenbeck state moves towards 0 in each step."""
     ou_sigma: NonNegative = 0.2
     """The standard deviation of the random change to the Ornstein-Uhlenbeck state in each step."""
+    max_noise_repeat: NoiseRepeat = 1
+    """The most steps for which one draw of the noise is held. A draw lasts k steps with a probability proportional to
+    1 / k ** 2. With 1, every step has a new draw."""
 
     def inactive_keys(self, has_remote_runners: bool) -> Iterator[Inactive]:
         """Yields the keys of this section that the type of noise, or its schedule, leaves unused."""

@@ -110,6 +110,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
 Share = Annotated[float, Field(ge=0, le=1), _Number]  # A fraction from 0 to 1.
 Tau = Annotated[float, Field(gt=0, le=1), _Number]
 NStep = Annotated[int, Field(ge=1, le=255), _Number]
+NoiseRepeat = Annotated[int, Field(ge=1, le=10_000), _Number]
 _SCHEDULE = "a list of [env step, value] pairs whose steps increase"
 Rate = Annotated[
     NonNegative | Annotated[list[tuple[Count, NonNegative]], Field(min_length=1), AfterValidator(_ascending)],

@@ -158,7 +158,7 @@ CASES = [
     (runner, "DQN", "atari", "observation_filter=MeanStdFilter", "filter_pixels=true"),
     (runner, "DQN", "cartpole", "gym_env_vectorize_mode=VECTOR_ENTRY_POINT"),
     *((runner, "DQN", "atari", text) for text in ("model.dim=42", "model.framestack=false", "preprocessor_pref=null")),
-    *cases(runner, "SAC", ["exploration_config.random_timesteps=9000", "action_bound=400"]),
+    *cases(runner, "SAC", ["exploration_config.random_timesteps=9000", "action_bound=400", "exploration_config.max_noise_repeat=9"]),
     *cases(runner, "DDPG", [f"exploration_config.{text}" for text in (
         "type=GaussianNoise", "random_timesteps=9000", "initial_scale=0.5", "final_scale=0.5", "scale_timesteps=7000",
         "ou_base_scale=0.5", "ou_theta=0.5", "ou_sigma=0.5", "type=GaussianNoise; exploration_config.stddev=0.5",
