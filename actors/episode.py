@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.actors.envs.infos import StepInfos
+from headrace.actors.envs.multi_agent.steps import EnvStep
 from headrace.actors.metrics_logger import LoggedValue
 from headrace.core.specs import Specs, StepType
 
@@ -23,6 +24,7 @@ class VectorStep(NamedTuple):
     actions: np.ndarray | None = None
     rewards: np.ndarray | None = None
     step_types: np.ndarray | None = None
+    by_agent: Sequence[EnvStep] = ()  # Multi-agent envs have this in place of `leaves` and `actions`.
 
 
 class Episode:
@@ -46,6 +48,10 @@ class Episode:
         # The reset and then each step, as the vector step and this env's row in it.
         self.steps: deque[tuple[VectorStep, int]] = deque(maxlen=max_steps + 1)
         self._specs = specs
+
+    def add(self, step: VectorStep, row: int) -> None:
+        """Remembers the reset, or the next step."""
+        self.steps.append((step, row))
 
     @property
     def info(self) -> Mapping[str, Any]:
@@ -144,7 +150,7 @@ class Episode:
 
         def value_at(number: int) -> Any:
             if number < forgotten:
-                _kept(steps[-1][0].leaves)
+                _kept(steps[-1][0].by_agent or steps[-1][0].leaves)
                 raise IndexError(
                     f"this episode has {self.length:,} steps and remembers only its last {len(steps) - 1:,}. "
                     "Keep what you need in episode.custom_data, in on_episode_step."

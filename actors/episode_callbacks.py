@@ -8,6 +8,7 @@ from typing import Any
 from headrace.actors.callbacks import EPISODE_HOOKS, Hook, Unavailable, is_number, make_hooks
 from headrace.actors.envs.infos import ListedInfos
 from headrace.actors.episode import Episode, VectorStep
+from headrace.actors.episode_of_agents import MultiAgentEpisode
 from headrace.actors.metrics_logger import MetricsLogger
 from headrace.configs.schema.common import Settings
 from headrace.core.specs import Specs
@@ -78,7 +79,7 @@ class EpisodeCallbacks:
         self._worker_index = worker_index
         self._in_evaluation = in_evaluation
         self._episodes: dict[int, Episode] = {}  # Those that are open, by the index of their env.
-        bytes_per_step = specs.record.itemsize * settings.num_envs_per_env_runner
+        bytes_per_step = specs.record.itemsize * settings.num_envs_per_env_runner * specs.streams_per_env
         self._max_steps = min(MAX_REMEMBERED_STEPS, max(2, MAX_REMEMBERED_BYTES // bytes_per_step))
         self._may_warn = worker_index <= 1 and not in_evaluation  # Only the first runner warns, to avoid repeats.
         self._logger = MetricsLogger(warns=self._may_warn)
@@ -103,7 +104,7 @@ class EpisodeCallbacks:
         """Starts an episode, unless the env has one open: an Atari game is reset after each life, and goes on."""
         if env not in self._episodes:
             episode = self._episodes[env] = self._new_episode(env)
-            episode.steps.append((reset, row))
+            episode.add(reset, row)
             self._call(self._on_start, episode)
 
     def step(self, envs: list[int], step: VectorStep, finished: list[int]) -> None:
@@ -114,7 +115,7 @@ class EpisodeCallbacks:
             self._episodes[env].is_done = True
         for env in envs:
             episode = self._episodes[env]
-            episode.steps.append((step, env))
+            episode.add(step, env)
             episode.length += 1
             episode.total_reward += rewards[env]
             if self._on_step:
@@ -127,7 +128,7 @@ class EpisodeCallbacks:
         episode = self._episodes.pop(env, None)
         if episode is None:  # A JAX env's episodes are seen only when they end.
             episode = self._new_episode(env)
-            episode.steps.append((VectorStep(ListedInfos([info])), 0))
+            episode.add(VectorStep(ListedInfos([info])), 0)
         episode.total_reward = total_reward
         episode.length = length
         episode.is_done = True
@@ -145,7 +146,8 @@ class EpisodeCallbacks:
         self._episodes.clear()
 
     def _new_episode(self, env: int) -> Episode:
-        return Episode(self._specs, self._worker_index, env, self._in_evaluation, self._max_steps)
+        episode_class = MultiAgentEpisode if self._specs.agents else Episode
+        return episode_class(self._specs, self._worker_index, env, self._in_evaluation, self._max_steps)
 
     def _call(self, hooks: list[Hook], episode: Episode) -> None:
         self._logger.values = episode.logged

@@ -42,7 +42,7 @@ class Exploration:
     """
 
     def __init__(self, settings: Settings, specs: Specs, runner: int, envs: int, rng: np.random.Generator) -> None:
-        """Explores for the `envs` envs of the runner whose index is `runner`."""
+        """Explores for the `envs` envs of the runner whose index is `runner`. Each agent of an env counts as one."""
         config: ExplorationConfig | None = getattr(settings, "exploration_config", None) if settings.explore else None
         # Whether the policy is to sample its actions, instead of acting greedily.
         self.samples_policy = config is not None and _samples_policy(settings, config)
@@ -52,7 +52,8 @@ class Exploration:
         )
         self._epsilon_schedule, self._noise_scale_schedule = _schedules(settings, config, runner)
         self._num_envs = envs
-        self._num_runners = settings.runners
+        # The other runners add to the run's env steps too, at about this one's speed.
+        self._run_steps_per_step = max(1, envs // specs.streams_per_env) * settings.runners
         self._action_spec = specs.action
         self._has_action_mask = specs.mask is not None
         self._rng = rng
@@ -63,8 +64,7 @@ class Exploration:
 
     def plan(self, env_steps: int, vector_steps: int) -> Draws:
         """Draws the random numbers for `vector_steps` steps, which begin when the run has made `env_steps`."""
-        # The other runners add to the run's env steps too, at about this one's speed.
-        run_steps = env_steps + np.arange(vector_steps) * self._num_envs * self._num_runners
+        run_steps = env_steps + np.arange(vector_steps) * self._run_steps_per_step
         shape = (vector_steps, self._num_envs)
         action_size = self._action_spec.size
 

@@ -12,7 +12,9 @@ def check_records(records: np.ndarray, env_indices: np.ndarray, specs: Specs, en
     def require(is_valid: np.ndarray, problem: str) -> None:
         if not is_valid.all():
             first_invalid = np.argwhere(~is_valid)[0, 0]
-            raise RunError(f"{env_name} (vector_index {env_indices[first_invalid]}) gave {problem}.")
+            env, agent = divmod(env_indices[first_invalid], specs.streams_per_env)
+            whose = f", agent {specs.agents[agent]}" if specs.agents else ""
+            raise RunError(f"{env_name} (vector_index {env}{whose}) gave {problem}.")
 
     # One pass over whole records is several times faster than one over each field, which only a doubt then needs.
     if all(leaf.dtype == "float32" for leaf in specs.leaves) and np.isfinite(records.view(np.float32)).all():

@@ -13,7 +13,9 @@ A fragment is the records of one `collect` call. `buffer/table.py` stores them, 
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
+from headrace.actors.agent_recorder import AgentRecorder
 from headrace.actors.base_runner import BaseRunner
 from headrace.actors.calling_recorder import CallingRecorder
 from headrace.actors.envs.atari import WRAPPER_ADVICE, is_wrapped_atari
@@ -26,6 +28,7 @@ from headrace.actors.policy.numpy_policy import NumpyInference
 from headrace.actors.recorder import Recorder
 from headrace.buffer.layout import Layout
 from headrace.core.messages import Fragment, RolloutRequest
+from headrace.errors import EnvError
 
 
 class EnvRunner(BaseRunner):
@@ -160,6 +163,14 @@ class EnvRunner(BaseRunner):
             self.envs.close()
 
     def _make_recorder(self, num_envs: int) -> Recorder:
+        agents = self.envs.specs.agents
+        if self.envs.specs.streams_per_env != self._record_specs.streams_per_env and not self._evaluates:
+            raise EnvError(f"{self._env_name} has another number of possible_agents than the first env that was built.")
+        self._record_specs = replace(self._record_specs, agents=agents)
+        if agents:
+            members = self.envs.members
+            metrics = self._make_metrics(len(members), SubEnvs(members))
+            return AgentRecorder(self._record_specs, len(members), self._settings.frame_stack, metrics)
         env = SubEnvs(self.envs.members) if isinstance(self.envs, SerialGroup) else self.envs.first
         metrics = self._make_metrics(num_envs, env)
         # An evaluation follows only the first of several envs. Taking episodes as they end would favour short ones.

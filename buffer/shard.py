@@ -21,11 +21,11 @@ class Shard:
         self.steps_stored = 0
         self._batch_size = plan.batch_size
         self._runners = plan.runners_of(index)
-        self._envs_per_runner = plan.limiter_config.envs_per_runner
+        self._streams_per_runner = plan.limiter_config.envs_per_runner * plan.layout.specs.streams_per_env
         self._busy_s = 0.0
         is_traced = plan.traces and index == 0
         self._spans: deque[Span] = deque(maxlen=MAX_SPANS if is_traced else 0)
-        streams = len(self._runners) * self._envs_per_runner
+        streams = len(self._runners) * self._streams_per_runner
         self.table = Table(plan.layouts[index], streams, [plan.seed, index], seal)
 
     def store(self, fragment: Fragment) -> int:
@@ -78,8 +78,8 @@ class Shard:
         return spans
 
     def _streams_of(self, runner: int) -> slice:
-        first = self._runners.index(runner) * self._envs_per_runner
-        return slice(first, first + self._envs_per_runner)
+        first = self._runners.index(runner) * self._streams_per_runner
+        return slice(first, first + self._streams_per_runner)
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -49,7 +49,7 @@ class EnvPoolSource(LibrarySource):
 
         defaults = envpool.make_spec(self.task).config._asdict()
         if defaults["max_num_players"] > 1:
-            raise EnvLookupError("is a multi-agent env, and Headrace trains a single agent.")
+            raise EnvLookupError("is a multi-agent env of EnvPool, and Headrace trains only those of PettingZoo.")
         check_arguments(settings.env_config, [*defaults, *_MAKE_OPTIONS], "EnvPool")
         is_atari = "noop_max" in defaults and "episodic_life" in defaults
         arguments = {"num_envs": num_envs, "num_threads": num_threads(settings, num_envs)}

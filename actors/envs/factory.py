@@ -19,6 +19,7 @@ from headrace.actors.envs.jax_envs import kinds as jax_kinds
 from headrace.actors.envs.jax_envs.sources import JaxSource, functional_params, is_functional_spec, jax_source
 from headrace.actors.envs.libraries import LibrarySource
 from headrace.actors.envs.lookup import EnvLookupError, find_env, find_wrapper
+from headrace.actors.envs.multi_agent.kinds import check_is_parallel, is_multi_agent, without_rllib_wrapper
 from headrace.actors.envs.seeding import SeenSpaces
 from headrace.actors.envs.sharing import EnvsInUse
 from headrace.configs.schema.common import Settings
@@ -102,8 +103,10 @@ class EnvFactory:
             return jax_kinds.adapted(env, settings, self._functional_params)
         if is_batched(env):
             return self._wrapped_vector(env)
-        if hasattr(env, "possible_agents") or hasattr(env, "get_agent_ids"):
-            raise EnvLookupError("is a multi-agent env, and Headrace trains a single agent.")
+        if is_multi_agent(env):  # Its group applies the horizon.
+            env = self._wrapped(without_rllib_wrapper(env))
+            check_is_parallel(env)
+            return env
         env, wrappers = self._converted(env)
         limit_is_chosen = isinstance(self.source, EnvSpec) and "max_episode_steps" in settings.env_config
         if settings.horizon and not limit_is_chosen:

@@ -23,7 +23,7 @@ class ListedInfos(list[Any]):
 
     def copy(self) -> "ListedInfos":
         """Returns the infos as dicts that later steps do not change."""
-        return ListedInfos([_copied(info) if isinstance(info, Mapping) else {} for info in self])
+        return ListedInfos([copied(info) if isinstance(info, Mapping) else {} for info in self])
 
     def numbers(self, key: Any) -> np.ndarray:
         """Returns each env's finite number under the key, or NaN if it has none."""
@@ -50,7 +50,7 @@ class BatchInfo:
         return own_part(self._in_numpy, self._num_envs, env)
 
     def copy(self) -> "BatchInfo":
-        return BatchInfo(_copied(self._in_numpy), self._num_envs)
+        return BatchInfo(copied(self._in_numpy), self._num_envs)
 
     def keys(self) -> list[Any]:
         """Returns each key that may have a value for some env."""
@@ -171,12 +171,12 @@ def _extra_field_one_by_one(infos: StepInfos, name: str, shape: tuple[int, ...],
     return np.reshape([read_extra_field(name, shape, infos.of(env)) for env in envs.tolist()], (len(envs), *shape))
 
 
-def _copied(info: Mapping[Any, Any]) -> dict[Any, Any]:
+def copied(info: Mapping[Any, Any]) -> dict[Any, Any]:
     """Copies the dicts, lists and arrays of an `info`, which an env may reuse. Other objects are shared."""
     copy = dict(info)
     for key, value in copy.items():
         if isinstance(value, dict):
-            copy[key] = _copied(value)
+            copy[key] = copied(value)
         elif isinstance(value, list | np.ndarray):
             copy[key] = value.copy()
     return copy

@@ -21,7 +21,7 @@ _RESERVED_ARGUMENTS = {
     "batch_size": "A runner steps all its envs together.",
     "autoreset_mode": "Remove it.",
     "gym_reset_return_info": "Remove it.",
-    "max_num_players": "It trains a single agent.",
+    "max_num_players": "It trains only the multi-agent envs of PettingZoo.",
     "seed": "Set seed in the config.",
     "env_seed": "Set seed in the config.",
     "stack_num": "Set frame_stack, which stores each frame once.",

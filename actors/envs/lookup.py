@@ -1,6 +1,7 @@
 """Finds the Gymnasium spec, class or factory that an env's name stands for."""
 
 import importlib
+import inspect
 import re
 import sys
 from importlib.util import find_spec
@@ -47,6 +48,8 @@ def find_env(name: str) -> Any:
     module = imports.import_module(module_name, name)
     if attribute in gym.registry and not hasattr(module, attribute):
         return gym.spec(attribute)
+    if inspect.ismodule(found := getattr(module, attribute, None)) and hasattr(found, "parallel_env"):
+        return found.parallel_env  # PettingZoo names an env by its module, as in mpe2.simple_spread_v4.
     if not imports.is_import_path(name):
         if module_name.startswith("dm_control"):
             return _registered(f"dm_control/{attribute.removeprefix('dm_control/')}")

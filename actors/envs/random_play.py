@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace.actors.agent_recorder import AgentRecorder
 from headrace.actors.envs.factory import EnvFactory
 from headrace.actors.envs.failures import blaming_env
 from headrace.actors.envs.vector import open_group
@@ -24,7 +25,8 @@ class RandomPlay(NamedTuple):
     """What a brief play with random actions has shown."""
 
     steps: int
-    starts: int  # The episodes that began after the first reset.
+    transitions: int  # One for each env step, or with several agents for each agent's part of one.
+    starts: int  # The episodes, of envs or of agents, that began after the first reset.
     episode_lengths: list[int]  # Of the episodes that ended.
     has_truncated: bool
     step_s: float  # The mean time of an env step, with its part of the resets.
@@ -32,26 +34,30 @@ class RandomPlay(NamedTuple):
 
 
 def episode_starts_per_step(env_factory: EnvFactory, env_name: str = "the env") -> float:
-    """Returns how many episodes start for each env step under random actions.
+    """Returns how many episodes start for each transition under random actions.
 
     Each start stores an observation without adding a transition, so short episodes need more replay memory.
     """
     play = play_randomly(env_factory, env_name, MAX_STEPS_PER_ENV)
-    return play.starts / play.steps
+    return play.starts / max(1, play.transitions)
 
 
 def play_randomly(env_factory: EnvFactory, env_name: str, max_steps_per_env: int) -> RandomPlay:
     """Plays as few envs as can be built for up to a second. `env_name` is what an error calls the env."""
     group = open_group(env_factory, worker_index=0, just_one=True)
-    num_envs = group.count
+    num_envs = group.count // group.specs.streams_per_env
     rng = np.random.default_rng(0)
-    recorder = Recorder(group.specs, num_envs, frame_stack=1, reporting_envs=num_envs)
+    recorder: Recorder
+    if group.specs.agents:
+        recorder = AgentRecorder(group.specs, num_envs, frame_stack=1)
+    else:
+        recorder = Recorder(group.specs, num_envs, frame_stack=1, reporting_envs=num_envs)
     step_types: Counter[int] = Counter()
     lengths: list[int] = []
 
     def step() -> tuple[int, float]:
         """Steps the envs once, and returns the env steps made and the seconds that they took."""
-        actions = group.specs.action.to_env(_random_actions(recorder, num_envs, rng))
+        actions = group.specs.action.to_env(_random_actions(recorder, group.count, rng))
         began = time.perf_counter()
         group.step(recorder, actions)
         seconds = time.perf_counter() - began
@@ -62,6 +68,7 @@ def play_randomly(env_factory: EnvFactory, env_name: str, max_steps_per_env: int
 
     with closing(group), blaming_env(f"trying {env_name} with random actions"):
         group.reset(recorder, seed=0)
+        recorder.take()
         steps, _ = step()  # The first is not timed, since an env may load or compile something in it.
         began = time.monotonic()
         cpu_began = time.process_time()
@@ -79,7 +86,8 @@ def play_randomly(env_factory: EnvFactory, env_name: str, max_steps_per_env: int
         cpu_share = 1.0
     return RandomPlay(
         steps=steps,
-        starts=step_types[StepType.START] - num_envs,
+        transitions=step_types.total() - step_types[StepType.START],
+        starts=step_types[StepType.START],
         episode_lengths=lengths,
         has_truncated=step_types[StepType.TRUNCATED] > 0,
         step_s=step_s,

@@ -7,7 +7,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
 # An env under another name may be a template that several envs share on purpose.
-_INNER_NAMES = {"env", "inner", "inner_env", "base_env", "gym_env", "wrapped", "wrapped_env"}
+_INNER_NAMES = {"env", "inner", "inner_env", "base_env", "gym_env", "wrapped", "wrapped_env", "aec_env"}
 
 
 def layers_of(env: Any) -> Iterator[Any]:

@@ -17,6 +17,8 @@ from headrace.actors.envs.factory import EnvFactory, EnvLookupError
 from headrace.actors.envs.failures import exits_as_errors
 from headrace.actors.envs.infos import ListedInfos
 from headrace.actors.envs.libraries import LibrarySource
+from headrace.actors.envs.multi_agent.group import AgentGroup
+from headrace.actors.envs.multi_agent.kinds import is_multi_agent
 from headrace.actors.envs.seeding import seed_spaces, seeded_constructors, spaces_of
 from headrace.actors.envs.simulators import (
     Simulator,
@@ -45,6 +47,7 @@ _STEP = int(StepType.STEP)
 _TRUNCATED = int(StepType.TRUNCATED)
 _TERMINATED = int(StepType.TERMINATED)
 _ALREADY_A_VECTOR = "is ASYNC, but the env is a vector already. Remove the key."
+_NO_AGENTS_IN_SUBPROCESSES = "is ASYNC, which cannot step a multi-agent env. Remove the key, and raise num_env_runners."
 
 
 class SerialGroup:
@@ -123,8 +126,8 @@ class SerialGroup:
         recorder.start(slice(index, index + 1), [read_leaf(leaf, obs)[None] for leaf in self.specs.leaves], result[1])
 
 
-# Both have `specs`, `count` (of envs), `members` (the objects that they step) and `first` (of those objects).
-EnvGroup = SerialGroup | VectorGroup
+# Each has `specs`, `count` (of streams: envs, or their agents), `members` (the objects that it steps) and `first`.
+EnvGroup = SerialGroup | VectorGroup | AgentGroup
 
 
 def open_group(env_factory: EnvFactory, worker_index: int, just_one: bool = False, seed: int | None = None) -> EnvGroup:
@@ -177,6 +180,10 @@ def _build_group(env_factory: EnvFactory, worker_index: int, just_one: bool, see
     if simulator is None:
         with building_another(env_factory):
             first = makers[0]()
+        if is_multi_agent(first):
+            if mode == "ASYNC":
+                raise EnvLookupError(_NO_AGENTS_IN_SUBPROCESSES, "gym_env_vectorize_mode")
+            return AgentGroup([first, *(make() for make in makers[1:])], settings, warns)
         if not is_batched(first):
             others = [make() for make in makers[1:]]
             return SerialGroup([first, *others], settings)

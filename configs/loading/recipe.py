@@ -31,6 +31,7 @@ ENV_KEYS = (
     "gym_env_vectorize_mode",
     "preprocessor_pref",
     "action_mask_key",
+    "observe_agent_id",
     "action_bound",
     "image_channels",
     "num_env_runners",

@@ -73,6 +73,8 @@ def for_env(settings: Settings, specs: "Specs", is_atari: bool) -> Iterator[Inac
             yield Inactive("preprocessor_pref", "since the env does not show the raw screen of an Atari game")
     elif "frame_stack" in settings.model_fields_set:
         yield Inactive("model.framestack", "beside frame_stack")
+    if not specs.agents:
+        yield Inactive("observe_agent_id", "since the env is not a multi-agent env")
     if specs.action.discrete:
         yield Inactive("action_bound", "with discrete actions")
     elif max(map(abs, specs.action.low + specs.action.high), default=0) < (settings.action_bound or 0):

@@ -84,7 +84,11 @@ class SharedKeys(Section):
     """How rewards are clipped for learning; reported returns are not affected. `true` keeps only the sign, and a
     number c clips to [-c, c]. If unset, it is `true` for Atari and `false` otherwise."""
     action_mask_key: str | None = "action_mask"
-    """The entry of a Dict observation that says which actions are legal."""
+    """The entry of a Dict observation that says which actions are legal. A multi-agent env may give it in each agent's
+    `info` instead."""
+    observe_agent_id: bool = False
+    """Whether each agent of a multi-agent env also observes its index in `possible_agents`, as the
+    entry `agent_id` of a Dict observation."""
     action_bound: Positive | None = None
     """Limits each dimension of a Box of actions to this distance from 0. An unbounded action space needs it."""
     explore: bool = True

@@ -41,6 +41,8 @@ def name_of(target: Any) -> str:
     if not hasattr(target, "__qualname__"):
         return f"{_definition_of(type(target))}.<instance>"
     name = _definition_of(target)
+    if name.startswith("pettingzoo.") and is_placeholder(name):
+        return _name_of_parallel_env(target) or name
     is_loaded = name.partition(":")[0] in sys.modules
     if is_loaded and not is_placeholder(name) and _loaded_object(name) != target:
         return f"{name}.<object>"  # such as a bound method, or a class that a function has made
@@ -78,6 +80,16 @@ def without_addresses(text: str) -> str:
 
 def _definition_of(target: Any) -> str:
     return f"{getattr(target, '__module__', None) or '<unknown>'}:{target.__qualname__}"
+
+
+def _name_of_parallel_env(target: Any) -> str | None:
+    """Returns the shortest import path of a `parallel_env`, which PettingZoo makes as a local function of its own."""
+    modules = list(sys.modules.items())
+    homes = [name for name, module in modules if getattr(module, "__dict__", {}).get("parallel_env") is target]
+    importable = [name for name in homes if name not in _SCRIPT_MODULES]
+    # A script's own module may have imported it too. The env's package has it in a module with a version in its name.
+    versioned = [name for name in importable if re.search(r"_v\d+$", name)]
+    return f"{min(versioned or importable, key=len)}:parallel_env" if importable else None
 
 
 def _loaded_object(name: str) -> Any:

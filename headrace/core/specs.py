@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from types import ModuleType
@@ -190,6 +190,13 @@ class Specs:
     mask: int | None = None  # the leaf that says which actions are legal
     extras: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the algorithm's own fields of a step: name and shape
     filter_pixels: bool = field(default=False, compare=False)  # a run's choice, like a leaf's `chosen_axes`
+    # The names of a multi-agent env's possible agents. A policy also fits a team of another size, so they may differ.
+    agents: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def streams_per_env(self) -> int:
+        """The most transitions that one env step gives. Each agent of a multi-agent env has a stream of records."""
+        return max(1, len(self.agents))
 
     @cached_property
     def filtered(self) -> tuple[int, ...]:
@@ -227,7 +234,8 @@ class Specs:
         return _nest([(leaf.path, array) for leaf, array in zip(self.leaves, arrays, strict=True)])
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Returns the specs as plain data. Those of a single agent have no entry `agents`."""
+        return {name: value for name, value in asdict(self).items() if name != "agents" or value}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Specs":
@@ -237,7 +245,8 @@ class Specs:
         leaves = tuple(LeafSpec(**with_tuples(leaf)) for leaf in data["leaves"])
         extras = tuple((name, tuple(shape)) for name, shape in data.get("extras", ()))  # format 1 has none
         action = ActionSpec(**with_tuples(data["action"]))
-        return cls(leaves, action, mask=data["mask"], extras=extras, filter_pixels=data.get("filter_pixels", False))
+        specs = cls(leaves, action, mask=data["mask"], extras=extras, filter_pixels=data.get("filter_pixels", False))
+        return replace(specs, agents=tuple(data.get("agents", ())))
 
 
 def _nest(entries: list[tuple[LeafPath, Any]]) -> Any:

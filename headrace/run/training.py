@@ -358,4 +358,6 @@ def _headline(prepared: Prepared, path: Path) -> str:
     else:
         where = f"{envs} {'envs' if envs > 1 else 'env'} in this process"
     what = f"{settings.run} on {prepared.experiment.env_name}"
+    if len(agents := prepared.plan.specs.agents) > 1:
+        what += f", with one policy for {len(agents)} agents"
     return f"{what}: {where}, replay ratio {settings.replay_ratio:.4g}, seed {prepared.plan.seed}. Writing to {path}"

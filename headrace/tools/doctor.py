@@ -31,6 +31,7 @@ EXTRAS = {
     "mujoco": "mujoco",
     "offline": "lz4 msgpack pyarrow",
     "onnx": "jax2onnx onnxruntime",
+    "pettingzoo": "pettingzoo mpe2",
     "playground": "playground",
     "plot": "matplotlib",
     "s3": "s3fs",

@@ -31,6 +31,7 @@ ENVS = {
     "masked": {"env": "ledger:AnySpaces", "env_config": {"obs": spaces.Dict(action_mask=spaces.MultiBinary(2))}},
     "dict": {"env": "ledger:AnySpaces", "env_config": {"obs": spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(3))}},
     "cartpole": {"env": "CartPole-v1"},
+    "team": {"env": "teams:TeamLedger"},
     "atari": {"env": "ALE/Pong-v5"},
 }
 
@@ -127,6 +128,7 @@ CASES = [
     (learner, "TD3", "dict", "critic_obs_keys=[a]"),
     (learner, "DQN", "planes", "image_channels=first"),
     (learner, "DQN", "masked", "action_mask_key=null"),
+    (learner, "DQN", "team", "observe_agent_id=true"),
     *cases(learner, "DQN", [
         "lr=0.1", "adam_epsilon=0.1", "td_error_loss_fn=mse", "double_q=false", "dueling=false", "hiddens=[3]",
         "num_atoms=5", "num_atoms=5; v_min=-1", "num_atoms=5; v_max=1", "noisy=true", "noisy=true; sigma0=0.1",

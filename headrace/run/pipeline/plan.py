@@ -65,11 +65,17 @@ class Plan:
         return self.replay.layout.specs
 
     @property
+    def streams_per_runner(self) -> int:
+        """The rows of a runner's policy input: one for each env, or for each possible agent of each env."""
+        return self.settings.num_envs_per_env_runner * self.specs.streams_per_env
+
+    @property
     def bytes_in_flight(self) -> int:
         """The most memory that fragments and blocks take on their way between the roles."""
         limits = self.replay.limiter_config
         fragment_steps = max(limits.max_fragment_steps, limits.envs_per_runner)
-        fragment_bytes = 2 * fragment_steps * self.specs.record.itemsize  # a step that ends an episode has two records
+        records_per_step = 2 * self.specs.streams_per_env  # a step that ends an episode has two records for each agent
+        fragment_bytes = fragment_steps * records_per_step * self.specs.record.itemsize
         block_bytes = limits.max_block_updates * self.settings.train_batch_size * self.replay.layout.sampled_row_bytes
         return limits.runners * fragment_bytes + MAX_BLOCKS_IN_FLIGHT * block_bytes
 
@@ -124,14 +130,14 @@ class Plan:
         if needs_jax or env_factory.gives_jax_env or any(leaf.image_axes for leaf in self.specs.leaves):
             return False
         policy_weights = count_networks(settings, self.specs).weights / MOST_NETWORKS_COUNTED
-        return settings.num_envs_per_env_runner * policy_weights <= MAX_NUMPY_PRODUCTS
+        return self.streams_per_runner * policy_weights <= MAX_NUMPY_PRODUCTS
 
     def make_numpy_policy(self) -> NumpyInference | None:
         """Returns the env runners' policy in a form that needs no JAX, or None if it has none."""
         from headrace.actors.exploration import Exploration
         from headrace.actors.policy.inference import Inference
 
-        envs = self.settings.num_envs_per_env_runner
+        envs = self.streams_per_runner
         samples = Exploration(self.settings, self.specs, 0, envs, np.random.default_rng(0)).samples_policy
         return Inference(self.settings, self.specs, envs=envs, samples=samples).without_jax()
 
@@ -205,12 +211,13 @@ def _limiter_config(settings: Settings, layout: Layout, stop: dict[str, float]) 
     on_ray = settings.num_env_runners > 0
     max_lag = settings.max_policy_lag if on_ray else min(settings.max_policy_lag, MAX_LAG_IN_PROCESS)
 
+    agents = layout.specs.streams_per_env  # An env step gives up to so many transitions.
     steps_of_many_envs = min(
         MAX_FRAGMENT_VECTOR_STEPS * settings.num_envs_per_env_runner,
-        layout.capacity // (MIN_ROUNDS_IN_REPLAY * settings.runners),
+        layout.capacity // (MIN_ROUNDS_IN_REPLAY * settings.runners * agents),
     )
-    fragment_steps = max(MAX_FRAGMENT_STEPS, steps_of_many_envs)
-    fragment_steps = min(fragment_steps, MAX_FRAGMENT_BYTES // layout.specs.record.itemsize)
+    fragment_steps = max(MAX_FRAGMENT_STEPS // agents, steps_of_many_envs)
+    fragment_steps = min(fragment_steps, MAX_FRAGMENT_BYTES // (agents * layout.specs.record.itemsize))
     if settings.optimizer.max_weight_sync_delay:
         fragment_steps = min(fragment_steps, settings.optimizer.max_weight_sync_delay)
     batch_bytes = settings.train_batch_size * layout.sampled_row_bytes

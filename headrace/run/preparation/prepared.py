@@ -73,7 +73,8 @@ class Prepared:
         if manifest.has_legacy_networks:
             sections = kept_networks.sections_as_trained(adjusted.plan.settings, manifest.config)
             adjusted = adjusted.with_settings(**sections)
-        plan = self.plan_for(adjusted.plan.settings, start.specs, self.plan.seed)
+        specs = replace(start.specs, agents=self.plan.specs.agents)  # The team may have another size now.
+        plan = self.plan_for(adjusted.plan.settings, specs, self.plan.seed)
         return replace(adjusted, plan=plan)
 
     def continuing(self, start: Checkpoint | None) -> "Prepared":
