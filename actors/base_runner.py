@@ -3,8 +3,8 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,8 @@ from headrace.actors.envs.failures import blaming_env
 from headrace.actors.envs.seeding import seed_global_generators
 from headrace.actors.episode_callbacks import EpisodeCallbacks
 from headrace.actors.episode_metrics import EpisodeMetrics
+from headrace.actors.hindsight.goal_functions import GoalFunctions, LocalGoalFunctions, in_subprocesses
+from headrace.actors.hindsight.relabeller import Relabeller
 from headrace.actors.initial_priorities import InitialPriorities
 from headrace.actors.record_checks import check_records, clip_rewards
 from headrace.actors.recorder import Recording
@@ -42,10 +44,13 @@ class BaseRunner(ABC):
         self._settings = settings
         self._evaluates = evaluates
         self._worker_index = worker_index
-        self._record_specs = replace(specs, extras=()) if evaluates else specs
+        # The records get hindsight's field only once their episodes have ended.
+        self._record_specs = replace(specs, extras=() if evaluates else specs.extras, relabelled_shape=())
         self._env_name = _env_name(worker_index, evaluates)
         self._error_advice: str | None = None
         self._initial_priorities: InitialPriorities | None = None
+        self._relabeller: Relabeller | None = None
+        self._has_env_failed = False
 
         self._rng = np.random.default_rng(seed)
         # Each env adds its index to the env seed, and the sum must still fit in 31 bits.
@@ -83,19 +88,41 @@ class BaseRunner(ABC):
         # Only the first runner warns, to avoid repeats.
         return EpisodeMetrics(settings, num_envs, callbacks, warns=self._worker_index <= 1 and not self._evaluates)
 
+    def _set_up_hindsight(self, env: object, num_envs: int, specs: Specs, is_jax_env: bool = False) -> bool:
+        """Returns whether this runner relabels goals. If so, `env` computes the rewards for all of its envs."""
+        settings = self._settings
+        if self._evaluates or not settings.hindsight:
+            return False
+        functions: GoalFunctions
+        if is_jax_env:
+            from headrace.actors.hindsight.jax_goal_functions import JaxGoalFunctions
+
+            functions = JaxGoalFunctions(env)
+        elif settings.gym_env_vectorize_mode == "ASYNC":
+            functions = in_subprocesses(env)
+        else:
+            functions = LocalGoalFunctions(env)
+        self._relabeller = Relabeller(settings, specs, num_envs, functions, self._rng, warns=self._worker_index <= 1)
+        return True
+
     def _fragment_of(self, recording: Recording, episode_metrics: Sequence[dict[str, float]]) -> Fragment:
-        """Checks the records, clips their rewards, and adds their initial priorities and their statistics."""
+        """Checks the records, clips their rewards, and adds their initial priorities and their statistics.
+
+        With hindsight, the fragment counts the steps that were just made, and has the records of the episodes that
+        they ended.
+        """
         records = recording.records
-        check_records(records, recording.env_indices, self._record_specs, self._env_name)
+        env_indices = recording.env_indices
+        check_records(records, env_indices, self._record_specs, self._env_name)
+        obs_stats = self._observation_statistics(records)
+        if self._relabeller:
+            records, env_indices = self._relabelled(self._relabeller, recording)
         clip_rewards(records, self._settings.clip_rewards)
-        priorities = self._compute_priorities(records, recording.env_indices)
-        obs_stats = None
-        if self._settings.observation_filter == "MeanStdFilter" and not self._evaluates:
-            obs_stats = RunningMeanStd.of(records, self._record_specs)
+        priorities = self._compute_priorities(records, env_indices)
         return Fragment(
             runner=self.index,
             records=records,
-            envs=recording.env_indices,
+            envs=env_indices,
             steps=recording.steps,
             weights_version=self.weights_version,
             episodes=recording.episodes,
@@ -103,7 +130,27 @@ class BaseRunner(ABC):
             obs_stats=obs_stats,
             ended_at=time.time(),
             episode_metrics=episode_metrics,
+            steps_held=self._relabeller.steps_held if self._relabeller else 0,
         )
+
+    def _observation_statistics(self, records: np.ndarray) -> RunningMeanStd | None:
+        if self._settings.observation_filter != "MeanStdFilter" or self._evaluates:
+            return None
+        if self._relabeller:
+            return self._relabeller.observation_statistics(records)
+        return RunningMeanStd.of(records, self._record_specs)
+
+    def _relabelled(self, relabeller: Relabeller, recording: Recording) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the records that hindsight releases, and the env of each."""
+        had_failed = self._has_env_failed
+        try:
+            with self._blame_env("relabelling goals with"):
+                return relabeller.release(recording.records, recording.env_indices, recording.infos)
+        except EnvError:
+            if not had_failed:
+                raise
+        # An env that has failed may compute no rewards any more. Its first error is the one to report.
+        return relabeller.no_records()
 
     def _compute_priorities(self, records: np.ndarray, env_indices: np.ndarray) -> np.ndarray | None:
         """Returns a priority for each transition that the records complete, or None if the replay is to choose."""
@@ -116,9 +163,15 @@ class BaseRunner(ABC):
             )
         return priorities
 
-    def _blame_env(self, doing: str) -> AbstractContextManager[None]:
+    @contextmanager
+    def _blame_env(self, doing: str) -> Iterator[None]:
         """Returns a context in which any exception becomes an `EnvError` that names this runner's env."""
-        return blaming_env(f"{doing} {self._env_name}", self._error_advice)
+        try:
+            with blaming_env(f"{doing} {self._env_name}", self._error_advice):
+                yield
+        except EnvError:
+            self._has_env_failed = True
+            raise
 
 
 def _env_name(worker_index: int, evaluates: bool) -> str:

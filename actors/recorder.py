@@ -28,6 +28,7 @@ class Recording(NamedTuple):
     env_indices: np.ndarray  # For each record, the env that it came from.
     steps: int  # The number of env steps.
     episodes: list[tuple[float, int]]  # The return and length of each episode that ended.
+    infos: Sequence[tuple[int, StepInfos]] = ()  # If they are kept: each step's first record, and its envs' infos.
 
 
 class Recorder:
@@ -51,6 +52,8 @@ class Recorder:
         self.frames = FrameStack(specs.leaves, num_envs, frame_stack)  # The input of the policy.
         self.annotations: dict[str, np.ndarray] = {}  # The algorithm's extra fields of the next step, for every env.
         self.steps = 0
+        self.keeps_infos = False  # Hindsight needs them to recompute rewards.
+        self._infos: list[tuple[int, StepInfos]] = []
         self._all_indices = np.arange(num_envs, dtype=np.int32)
         self._has_stacks = frame_stack > 1
         self._episodes = EpisodeLog(num_envs, reporting_envs, metrics)
@@ -96,6 +99,8 @@ class Recorder:
             self._turn_into_starts(new, resets, leaves, _START)
         if len(left_out):
             self._turn_into_starts(new, left_out, leaves, START_AFTER_LOST_STEP)
+        if self.keeps_infos:
+            self._infos.append((new.start, infos.copy()))
         self._num_records = new.stop  # Only now do the records count, so an error above leaves none half written.
         self.steps += len(rewards) - len(resets)
         self._episodes.add_step(rewards, infos, finished, resets)
@@ -105,7 +110,8 @@ class Recorder:
         used = slice(self._num_records)
         # Copying bytes is faster than copying a structured array, which NumPy does field by field.
         records = self._records[used].view(np.uint8).copy().view(self.specs.record)
-        recording = Recording(records, self._env_indices[used].copy(), self.steps, self._episodes.ended)
+        recording = Recording(records, self._env_indices[used].copy(), self.steps, self._episodes.ended, self._infos)
+        self._infos = []
         self._num_records = 0
         self.steps = 0
         self._episodes.ended = []

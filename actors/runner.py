@@ -68,6 +68,7 @@ class EnvRunner(BaseRunner):
             num_envs = self.envs.count
             self._exploration = Exploration(settings, specs, runner=index, envs=num_envs, rng=self._rng)
             self._recorder = self._make_recorder(num_envs)
+            self._recorder.keeps_infos = self._set_up_hindsight(self.envs.first, num_envs, specs)
             if not waits_for_policy:
                 self.use_policy(None)
             self.restart_episodes(seed if isinstance(seed, int) else self._env_seed)

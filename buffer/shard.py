@@ -34,6 +34,7 @@ class Shard:
             streams = fragment.envs + self._streams_of(fragment.runner).start
             transitions = self.table.insert(fragment.records, streams, fragment.priorities)
         self.steps_stored += fragment.steps
+        self.table.steps_held[self._streams_of(fragment.runner).start] = fragment.steps_held
         return transitions
 
     def sample_block(self, request: TrainRequest) -> TrainRequest:

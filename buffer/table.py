@@ -21,6 +21,7 @@ from headrace.buffer import kernels
 from headrace.buffer.chunks import ChunkLog, Seal, seal_in_heap
 from headrace.buffer.contents import Contents, Index
 from headrace.buffer.episodes import Episodes
+from headrace.buffer.goals import relabel
 from headrace.buffer.layout import Layout
 from headrace.buffer.reshard import reshard
 from headrace.buffer.sum_tree import SumTree
@@ -53,6 +54,8 @@ class Table:
         self._recent_slots = np.full((streams, layout.n_step + layout.frame_stack - 1), kernels.NO_EPISODE)
         # For each stream, the number of steps that have no row yet, because their windows are not complete.
         self._pending_steps = np.zeros(streams, np.int64)
+        # The steps that env runners hold back for hindsight, each runner's under its first stream.
+        self.steps_held = np.zeros(streams, np.int64)
         self._rng = np.random.default_rng(seed)
 
     @property
@@ -110,7 +113,8 @@ class Table:
 
     def abandon(self, streams: slice) -> None:
         """Ends the episodes of streams whose runner is gone, and counts their incomplete rows as dropped."""
-        self.incomplete_rows_dropped += int(self._pending_steps[streams].sum())
+        self.incomplete_rows_dropped += int(self._pending_steps[streams].sum() + self.steps_held[streams].sum())
+        self.steps_held[streams] = 0
         self._pending_steps[streams] = 0
         self._recent_slots[streams] = kernels.NO_EPISODE
 
@@ -137,7 +141,7 @@ class Table:
         if layout.shortest_n_step:
             max_lengths = self._rng.integers(layout.shortest_n_step, layout.n_step + 1, count)
             kernels.shorten(rows, max_lengths, self.log.view())
-        return self._gather(ids, rows, weights)
+        return self._gather(ids, rows, weights, relabels=bool(layout.specs.relabelled_shape))
 
     def sample_part(self, count: int, beta: float) -> tuple[Block, float]:
         """Returns one shard's part of a sample, and the probability of the shard's least likely transition.
@@ -194,7 +198,7 @@ class Table:
             rows=oldest_first(self._rows),
             masses=oldest_first(self._tree.leaves) if self._tree else np.zeros(0),
             max_mass=self._max_mass,
-            incomplete_rows_dropped=self.incomplete_rows_dropped + int(self._pending_steps.sum()),
+            incomplete_rows_dropped=self.incomplete_rows_dropped + int((self._pending_steps + self.steps_held).sum()),
             late_priorities_dropped=self.late_priorities_dropped,
             random_state=dict(self._rng.bit_generator.state),
         )
@@ -257,13 +261,13 @@ class Table:
             self._tree.set(positions, masses)
             self._max_mass = max(self._max_mass, float(masses.max()))
 
-    def _gather(self, ids: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> Block:
-        """Builds the transitions of these rows from their records."""
+    def _gather(self, ids: np.ndarray, rows: np.ndarray, weights: np.ndarray, relabels: bool = False) -> Block:
+        """Builds the transitions of these rows from their records. With `relabels`, most get a goal of hindsight's."""
         layout = self.layout
         frame_addresses, action_addresses, shifts, rewards, discounts = kernels.walk(
             rows, float(layout.gamma), layout.frame_stack, layout.frames_per_row, self.log.view()
         )
-        return Block(
+        block = Block(
             frames=tuple(self._copy_field(name, frame_addresses) for name in layout.specs.obs_fields),
             shift=shifts,
             action=self._copy_field("action", action_addresses),
@@ -273,6 +277,9 @@ class Table:
             id=ids,
             extras=tuple(self._copy_field(name, action_addresses) for name in layout.specs.extra_fields.values()),
         )
+        if relabels:
+            relabel(block, action_addresses, layout, self._rng)
+        return block
 
     def _copy_field(self, name: str, record_addresses: np.ndarray) -> np.ndarray:
         """Returns one field of the records at these addresses, as a new array that is aligned for JAX."""

@@ -13,6 +13,7 @@ from headrace.actors.envs.infos import PORTABLE_INFO, PortableInfo
 from headrace.actors.envs.seeding import seed_global_generators, seed_spaces, seeded_constructors
 from headrace.actors.envs.spaces import specs_of
 from headrace.actors.envs.types import Env, Info, StepResult
+from headrace.actors.hindsight.goal_functions import LocalGoalFunctions
 from headrace.actors.policy.frames import read_leaf
 from headrace.core.specs import LeafPath
 
@@ -23,6 +24,7 @@ class _SubprocessEnv(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, action_bound: float | None) -> None:
         super().__init__(env)
         self._specs = specs_of(env.observation_space, env.action_space, None, action_bound)
+        self.goal_functions = LocalGoalFunctions(env)  # With hindsight, the runner calls this through the vector.
 
     @exits_as_errors()
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:

@@ -63,6 +63,7 @@ class ScanRunner(BaseRunner):
                 spaces = self._env.observation_space, self._env.action_space
                 env_specs = specs_of(*spaces, settings.action_mask_key, settings.action_bound)
             self._check_spaces(env_specs)
+            self._set_up_hindsight(self._env, self._num_envs, specs, is_jax_env=True)
             policy = TracedPolicy(settings, specs, self._exploration.samples_policy)
             self._policy_inputs = policy.blank_inputs
             with self._blame_env("compiling"):

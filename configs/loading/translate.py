@@ -7,7 +7,7 @@ and the schema validates what is left.
 import re
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -91,8 +91,9 @@ def keys_of(schema: type[BaseModel]) -> list[KeyPath]:
     def walk(section: type[BaseModel], path: KeyPath) -> Iterator[KeyPath]:
         for name, field in section.model_fields.items():
             yield (*path, field.alias or name)
-            if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-                yield from walk(field.annotation, (*path, name))
+            for kind in (field.annotation, *get_args(field.annotation)):  # A section may be optional.
+                if isinstance(kind, type) and issubclass(kind, BaseModel):
+                    yield from walk(kind, (*path, name))
 
     return list(walk(schema, ()))
 

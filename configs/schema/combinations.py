@@ -7,12 +7,13 @@ from headrace.configs.diagnostics import Diagnostics, Origins, origin_of
 from headrace.configs.loading.entries import path_of
 from headrace.configs.schema import inactive
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.hindsight import hindsight_conflicts
 from headrace.configs.schema.rules import Conflict
 
 
 def check_combinations(settings: Settings, origins: Origins, diagnostics: Diagnostics) -> None:
     """Adds a problem to `diagnostics` for each conflict, and a notice for each key that was set to no effect."""
-    for conflict in chain(_shared_conflicts(settings), settings.conflicting_keys()):
+    for conflict in chain(_shared_conflicts(settings), hindsight_conflicts(settings), settings.conflicting_keys()):
         paths = [path_of(key) for key in conflict.keys.split()]
         blamed = next((path for path in paths if path in origins), paths[-1])
         diagnostics.problem(origin_of(blamed, origins), conflict.message)

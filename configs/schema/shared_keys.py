@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from headrace.configs.schema.data import DemonstrationSettings
+from headrace.configs.schema.hindsight import Hindsight
 from headrace.configs.schema.intervals import IntervalValue
 from headrace.configs.schema.sections import (
     AtariSettings,
@@ -155,6 +156,9 @@ class SharedKeys(Section):
     """The number of env steps over which beta is annealed."""
     store_buffer_in_checkpoints: bool = True
     """Whether checkpoints hold the contents of the replay."""
+    hindsight: Hindsight = None
+    """[Hindsight experience replay](goals.md) (HER), for an env with goals: `true`, or a mapping with `strategy`
+    (`future`, `final` or `episode`) and `n_sampled_goal`. Their defaults are `future` and 4."""
     demonstrations: DemonstrationSettings = DemonstrationSettings()
     augmentation: Augmentation = None
     """The data augmentation that the learner applies to each batch: `random_shift` for images, or a function of your

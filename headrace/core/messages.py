@@ -49,6 +49,7 @@ class Fragment(NamedTuple):
     episode_metrics: Sequence[dict[str, float]] = ()  # of the episodes that have any
     steps_ahead: int = 0  # how many of the steps were made before the request came
     version_ahead: int = 0  # of the weights that those were made with
+    steps_held: int = 0  # that the runner has made so far, and holds back for hindsight until their episodes end
 
     def after(self, ahead: "Fragment") -> "Fragment":
         """Returns this fragment with the steps that the runner made ahead of its request in front."""

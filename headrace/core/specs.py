@@ -14,6 +14,11 @@ from numpy.typing import DTypeLike
 SMALLEST_IMAGE = 8  # pixels a side; smaller grids are flattened unless conv_filters is set
 _PIXEL_DTYPES = ("uint8", "bool")
 
+# The keys of a goal env's observation, and the field of a record that holds hindsight's goals.
+ACHIEVED_GOAL = "achieved_goal"
+DESIRED_GOAL = "desired_goal"
+RELABELLED = "relabelled"
+
 LeafPath = tuple[str | int, ...]  # The keys and indices that lead from an observation to one of its arrays.
 
 
@@ -190,6 +195,8 @@ class Specs:
     mask: int | None = None  # the leaf that says which actions are legal
     extras: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the algorithm's own fields of a step: name and shape
     filter_pixels: bool = field(default=False, compare=False)  # a run's choice, like a leaf's `chosen_axes`
+    # With hindsight, the number of goals stored with each step and of rewards with each goal. It too is a run's choice.
+    relabelled_shape: tuple[int, ...] = field(default=(), compare=False)
     # The names of a multi-agent env's possible agents. A policy also fits a team of another size, so they may differ.
     agents: tuple[str, ...] = field(default=(), compare=False)
 
@@ -227,15 +234,44 @@ class Specs:
         action = [("action", self.action.stored_dtype, self.action.shape)]
         obs = [(name, leaf.dtype, leaf.shape) for name, leaf in zip(self.obs_fields, self.leaves, strict=True)]
         extras = [(self.extra_fields[name], "float32", shape) for name, shape in self.extras]
-        return np.dtype([*header, *action, *obs, *extras], align=True)
+        return np.dtype([*header, *action, *obs, *extras, *self._relabelled_fields()], align=True)
+
+    @cached_property
+    def goal_leaves(self) -> tuple[int, int]:
+        """The indices of the leaves that hold a goal env's achieved goal and its desired goal."""
+        paths = [leaf.path for leaf in self.leaves]
+        return paths.index((ACHIEVED_GOAL,)), paths.index((DESIRED_GOAL,))
+
+    def with_blank_goals(self, records: np.ndarray) -> np.ndarray:
+        """Returns records that lack hindsight's field as records of these specs, without any relabelled goal."""
+        if records.dtype == self.record:
+            return records
+        wider = np.zeros(len(records), self.record)
+        for name in records.dtype.names or ():
+            wider[name] = records[name]
+        return wider
+
+    def _relabelled_fields(self) -> list[tuple[str, np.dtype, tuple[int]]]:
+        """Returns hindsight's field of a record, if the run has one.
+
+        For each goal it has the reward of each step of the n-step window that begins with this record, the number of
+        those steps, which is 0 if there is no goal, and whether the last of them is terminal.
+        """
+        if not self.relabelled_shape:
+            return []
+        num_goals, n_step = self.relabelled_shape
+        leaf = self.leaves[self.goal_leaves[1]]
+        window = [("reward", "float32", (n_step,)), ("steps", "uint8"), ("terminated", "bool")]
+        return [(RELABELLED, np.dtype([("goal", leaf.dtype, leaf.shape), *window], align=True), (num_goals,))]
 
     def nest(self, arrays: Sequence[Any]) -> Any:
         """Puts leaves back into the dicts and tuples that they came from."""
         return _nest([(leaf.path, array) for leaf, array in zip(self.leaves, arrays, strict=True)])
 
     def to_json(self) -> dict[str, Any]:
-        """Returns the specs as plain data. Those of a single agent have no entry `agents`."""
-        return {name: value for name, value in asdict(self).items() if name != "agents" or value}
+        """Returns the specs as plain data, without the entries of features that the run does not use."""
+        optional = ("agents", "relabelled_shape")
+        return {name: value for name, value in asdict(self).items() if name not in optional or value}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Specs":
@@ -246,6 +282,7 @@ class Specs:
         extras = tuple((name, tuple(shape)) for name, shape in data.get("extras", ()))  # format 1 has none
         action = ActionSpec(**with_tuples(data["action"]))
         specs = cls(leaves, action, mask=data["mask"], extras=extras, filter_pixels=data.get("filter_pixels", False))
+        specs = replace(specs, relabelled_shape=tuple(data.get("relabelled_shape", ())))
         return replace(specs, agents=tuple(data.get("agents", ())))
 
 

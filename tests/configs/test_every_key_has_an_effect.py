@@ -30,6 +30,7 @@ ENVS = {
     "planes": {"env": "ledger:AnySpaces", "env_config": {"obs": spaces.Box(0, 255, (8, 8, 9), np.uint8)}},
     "masked": {"env": "ledger:AnySpaces", "env_config": {"obs": spaces.Dict(action_mask=spaces.MultiBinary(2))}},
     "dict": {"env": "ledger:AnySpaces", "env_config": {"obs": spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(3))}},
+    "goals": {"env": "goal_ledger:GoalLedger"},
     "cartpole": {"env": "CartPole-v1"},
     "team": {"env": "teams:TeamLedger"},
     "atari": {"env": "ALE/Pong-v5"},
@@ -160,6 +161,7 @@ CASES = [
     (runner, "DQN", "atari", "observation_filter=MeanStdFilter", "filter_pixels=true"),
     (runner, "DQN", "cartpole", "gym_env_vectorize_mode=VECTOR_ENTRY_POINT"),
     *((runner, "DQN", "atari", text) for text in ("model.dim=42", "model.framestack=false", "preprocessor_pref=null")),
+    *((runner, "DQN", "goals", "hindsight=true", f"hindsight.{text}") for text in ("strategy=final", "n_sampled_goal=2")),
     *cases(runner, "SAC", ["exploration_config.random_timesteps=9000", "action_bound=400", "exploration_config.max_noise_repeat=9"]),
     *cases(runner, "DDPG", [f"exploration_config.{text}" for text in (
         "type=GaussianNoise", "random_timesteps=9000", "initial_scale=0.5", "final_scale=0.5", "scale_timesteps=7000",

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -195,8 +195,9 @@ def make_plan(
 def _replay_layout(settings: Settings, specs: Specs, capacity: int | None) -> Layout:
     buffer = settings.replay_buffer_config
     shortest, longest = settings.n_steps
+    relabelled_shape = (settings.hindsight.n_sampled_goal, longest) if settings.hindsight else ()
     return Layout(
-        specs,
+        replace(specs, relabelled_shape=relabelled_shape),
         capacity=capacity or buffer.capacity,
         n_step=longest,
         gamma=settings.gamma,

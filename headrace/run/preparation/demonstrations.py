@@ -57,7 +57,7 @@ def load_demonstrations(experiment: Experiment, plan: Plan, sources: Sequence[st
     with _naming_the_key(experiment):
         demos = dataset.load()
     clip_rewards(demos.records, plan.settings.clip_rewards)
-    return demos
+    return demos._replace(records=plan.specs.with_blank_goals(demos.records))
 
 
 def open_demonstrations(experiment: Experiment, plan: Plan, sources: Sequence[str]) -> Dataset | None:

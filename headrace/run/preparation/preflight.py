@@ -23,6 +23,7 @@ from headrace.actors.envs.seeding import seed_global_generators
 from headrace.actors.envs.simulators import REMEDY, find_simulator, keep_for_training, keeping_simulators
 from headrace.actors.envs.spaces import SpaceError
 from headrace.actors.envs.vector import EnvGroup, check_batch_size, probe_group
+from headrace.actors.hindsight.requirements import check_goal_env
 from headrace.checkpoint import exact_values
 from headrace.configs.loading.evaluation import evaluation_settings
 from headrace.configs.loading.experiment import Experiment
@@ -68,6 +69,8 @@ def prepare(experiment: Experiment) -> Prepared:
             _check_evaluation_env(experiment, env_factory, probe.specs)
             env_notices = list(inspect_env(env_factory, probe.first))
             _check_action_space(experiment, probe.specs)
+            if settings.hindsight:
+                check_goal_env(probe.first, probe.specs)
         if env_factory.gives_jax_env:
             _check_callbacks_of_jax_env(experiment)
     dataset = None

@@ -78,10 +78,21 @@ def verified(prepared: Prepared, source: Location) -> Checkpoint:
 
     def check(checkpoint: Checkpoint) -> Checkpoint:
         check_suits(prepared, checkpoint)
+        _check_stored_goals(prepared, checkpoint)
         checkpoint.files.verify()
         return checkpoint
 
     return read_from(source, check)
+
+
+def _check_stored_goals(prepared: Prepared, checkpoint: Checkpoint) -> None:
+    """Raises `InputError` if the checkpoint's replay has another number of hindsight's goals than the config."""
+    saved_shape = checkpoint.specs.relabelled_shape
+    if checkpoint.manifest.replay and saved_shape != prepared.plan.specs.relabelled_shape:
+        stored = f"n_sampled_goal: {saved_shape[0]}" if saved_shape else "no relabelled goals"
+        problem = f"does not suit {checkpoint.path}, whose replay was stored with {stored}."
+        remedy = "Set it back, or take only the networks with init_from."
+        raise InputError(prepared.experiment.about("hindsight", f"{problem} {remedy}"))
 
 
 def changed_keys(prepared: Prepared, checkpoint: Checkpoint) -> list[ChangedKey]:
