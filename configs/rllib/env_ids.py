@@ -14,6 +14,7 @@ _SUCCESSORS = {
     "(Taxi)-v[23]": r"\1-v4",
     f"({_MUJOCO})-v[23]": r"\1-v4",
     "(Pusher)-v2": r"\1-v5",
+    "(Fetch(?:Reach|Push|Slide|PickAndPlace)(?:Dense)?)-v[123]": r"\1-v4",
 }
 
 

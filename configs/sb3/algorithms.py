@@ -40,6 +40,7 @@ def convert(arguments: OffPolicyArguments, env: str, config: Conversion) -> None
     convert_env(arguments, env, config)
     convert_pace(arguments, config)
     _convert_shared_keys(arguments, config)
+    _convert_hindsight(arguments, config)
     if isinstance(arguments, DQNArguments):
         _convert_dqn(arguments, config)
     elif isinstance(arguments, SACArguments):
@@ -65,6 +66,16 @@ def _convert_shared_keys(arguments: OffPolicyArguments, config: Conversion) -> N
     config.put("evaluation_interval", _EVALUATION_INTERVAL)
     config.put("evaluation_duration", _EVALUATION_EPISODES)
     config.put("evaluation_config.explore", False)
+
+
+def _convert_hindsight(arguments: OffPolicyArguments, config: Conversion) -> None:
+    buffer = arguments.replay_buffer_kwargs
+    if arguments.replay_buffer_class != "HerReplayBuffer":
+        for key in sorted(buffer.model_fields_set - {"handle_timeout_termination"}):
+            config.warn(f"replay_buffer_kwargs.{key}", "has no effect without replay_buffer_class: HerReplayBuffer.")
+    elif buffer.n_sampled_goal:
+        config.put("hindsight.strategy", buffer.goal_selection_strategy, "replay_buffer_class")
+        config.put("hindsight.n_sampled_goal", buffer.n_sampled_goal, "replay_buffer_class")
 
 
 def _learning_rate(arguments: OffPolicyArguments) -> Any:

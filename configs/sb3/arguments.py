@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
+from headrace.configs.schema.hindsight import Strategy
 from headrace.configs.schema.values import (
     WITHOUT_MODULE,
     Count,
@@ -61,6 +62,11 @@ def _for_both_networks(widths: Any) -> Any:
     return {"pi": widths, "qf": widths} if isinstance(widths, list) else widths
 
 
+def _strategy_name(name: Any) -> Any:
+    """Returns `future` for `FUTURE` and for `GoalSelectionStrategy.FUTURE`."""
+    return name.rpartition(".")[2].lower() if isinstance(name, str) else name
+
+
 def _not_zero(steps: int) -> int:
     if steps == 0:
         raise ValueError("must not be 0")
@@ -89,6 +95,16 @@ class AtariArguments(Arguments):
     frame_skip: Literal[4] = 4
     terminal_on_life_loss: Literal[True] = True
     action_repeat_probability: Annotated[Annotated[float, Field(ge=0, le=0)], described("0")] = 0
+
+
+class BufferArguments(Arguments):
+    """The `replay_buffer_kwargs`. The last two are those of `HerReplayBuffer`."""
+
+    handle_timeout_termination: Annotated[
+        Literal[True], described("true, since Headrace always bootstraps at a time limit")
+    ] = True
+    n_sampled_goal: Count = 4
+    goal_selection_strategy: Annotated[Strategy, BeforeValidator(_strategy_name)] = "future"
 
 
 class PolicyArguments(Arguments):
@@ -153,6 +169,10 @@ class OffPolicyArguments(Arguments):
     policy: Literal["MlpPolicy", "CnnPolicy", "MultiInputPolicy"] = "MlpPolicy"
     learning_rate: Rate = LearningRate(1e-3)
     buffer_size: PositiveCount = 1_000_000
+    replay_buffer_class: Annotated[Literal["ReplayBuffer", "DictReplayBuffer", "HerReplayBuffer"], WITHOUT_MODULE] = (
+        "ReplayBuffer"
+    )
+    replay_buffer_kwargs: BufferArguments = BufferArguments()
     learning_starts: Count = 100
     batch_size: PositiveCount = 256
     tau: Tau = 0.005

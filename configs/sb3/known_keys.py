@@ -9,17 +9,11 @@ EXPRESSIONS = ("policy_kwargs", "replay_buffer_kwargs", "normalize", "env_kwargs
 BUDGET_KEYS = ("n_timesteps", "total_timesteps")
 
 _NO_SDE = "Headrace has no generalised state-dependent exploration (gSDE)."
-_NO_HER = "Headrace has no hindsight experience replay (HER), and takes no other class of buffer."
 _OWN_NETWORK = "Give a Flax module as model.custom_model."
 
 # Each key is refused with its remedy, unless it has one of the values that ask for nothing. Null always is one.
 UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
     "use_sde": (f"{_NO_SDE} --set use_sde=false trains without it, which is another experiment.", (False,)),
-    "replay_buffer_class": (_NO_HER, ("ReplayBuffer", "DictReplayBuffer")),
-    "replay_buffer_kwargs": (
-        "Headrace's replay takes none of SB3's arguments, and always bootstraps at a time limit.",
-        ({}, {"handle_timeout_termination": True}),
-    ),
     "action_noise": ("Give noise_type and noise_std.", ()),
     "callback": ("SB3's callbacks need SB3's model. Headrace's go under callbacks.", ([],)),
     "vec_env_wrapper": ("Headrace has no VecEnv. Wrap each env with env_wrapper.", ([],)),
@@ -35,6 +29,9 @@ WITHOUT_EFFECT = {
     "policy_kwargs.use_expln": _ONLY_FOR_SDE,
     "policy_kwargs.clip_mean": _ONLY_FOR_SDE,
     "optimize_memory_usage": "the replay always stores each observation once",
+    "replay_buffer_kwargs.copy_info_dict": "compute_reward always gets the steps' infos",
+    "replay_buffer_kwargs.online_sampling": "a step's goals are always drawn when its episode ends",
+    "replay_buffer_kwargs.max_episode_length": "the replay takes episodes of any length",
     "monitor_kwargs": "every number in an episode's last info is reported",
     "tensorboard_log": "the logs are written to the run directory",
     "verbose": "a run always shows its progress",
@@ -86,8 +83,10 @@ COUNTERPARTS = {
     "noise_type": _NOISE,
     "noise_std": _NOISE,
     "target_policy_noise": Counterpart("target_noise noise_units"),
-    "replay_buffer_class": Counterpart("replay_buffer_config.type"),
-    "replay_buffer_kwargs": Counterpart("replay_buffer_config"),
+    "replay_buffer_class": Counterpart("replay_buffer_config.type hindsight"),
+    "replay_buffer_kwargs": Counterpart("replay_buffer_config hindsight"),
+    "goal_selection_strategy": Counterpart("hindsight.strategy"),
+    "copy_info_dict": Counterpart(note=f"Remove it: {WITHOUT_EFFECT['replay_buffer_kwargs.copy_info_dict']}."),
     "stats_window_size": Counterpart("metrics_num_episodes_for_smoothing"),
     "monitor_kwargs": Counterpart("info_metrics"),
     "callback": Counterpart("callbacks"),

@@ -84,7 +84,7 @@ def _honoured(values: dict[Any, Any], section: KeyPath, origin: OriginOf, diagno
         elif name in known_keys.WITHOUT_EFFECT:
             if value is not False:
                 diagnostics.notice(origin(path), f"has no effect: {known_keys.WITHOUT_EFFECT[name]}.")
-        elif name == "policy_kwargs" and isinstance(value, dict):
+        elif name in ("policy_kwargs", "replay_buffer_kwargs") and isinstance(value, dict):
             kept[key] = _honoured(value, path, origin, diagnostics)
         else:
             kept[key] = value

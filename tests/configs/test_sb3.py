@@ -206,8 +206,9 @@ def test_action_noise_is_sb3s_whatever_the_envs_bounds(kind):
 @pytest.mark.parametrize(
     ("run", "keys", "message"),
     [
-        ("SAC", "replay_buffer_class: HerReplayBuffer", "replay_buffer_class: HerReplayBuffer is not supported.*HER"),
-        ("SAC", "replay_buffer_kwargs: 'dict(handle_timeout_termination=False)'", "replay_buffer_kwargs: .* is not supported"),
+        ("SAC", "replay_buffer_class: my.Buffer", "replay_buffer_class: must be 'ReplayBuffer'"),
+        ("SAC", "replay_buffer_kwargs: {goal_selection_strategy: random}", "goal_selection_strategy: must be 'future'"),
+        ("SAC", "replay_buffer_kwargs: 'dict(handle_timeout_termination=False)'", "handle_timeout_termination: must be true, since"),
         ("SAC", "normalize: true", r"normalize: normalising rewards \(norm_reward\) is not supported"),
         ("SAC", "normalize: 'dict(norm_reward=False, clip_obs=3)'", "normalize.clip_obs: is not a key"),
         ("SAC", "train_freq: [1, episode]", "train_freq: a number of episodes is supported only with gradient_steps: -1"),
@@ -297,7 +298,7 @@ def test_a_config_whose_env_takes_n_timesteps_is_not_taken_for_a_zoo_file():
         ("DQN", "config: {}\nbatch_size: 4", "Use train_batch_size."),
         ("TD3", "model: {net_arch: [3]}", "Use actor_hiddens, critic_hiddens."),
         ("DQN", "policy_kwargs: {net_arch: [3]}", "Use model.fcnet_hiddens, model.fcnet_activation."),
-        ("DQN", "replay_buffer_class: HerReplayBuffer", "Use replay_buffer_config.type."),
+        ("DQN", "replay_buffer_class: HerReplayBuffer", "Use replay_buffer_config.type, hindsight."),
         ("DQN", "ent_coef: auto", "This algorithm has no such setting."),
         ("SAC", "use_sde: true", "Headrace has no generalised state-dependent exploration"),
         ("DQN", "n_timesteps: 9", "Write stop: {num_env_steps_sampled_lifetime: N}"),
@@ -331,6 +332,30 @@ def test_an_entry_trains_from_its_first_step_and_its_params_give_the_same_settin
     assert result.metrics["num_env_steps_sampled_lifetime"] == 64
     assert result.metrics["learners"]["num_updates_lifetime"] == 32
     assert json.loads(Path("run/params.json").read_text()) == load_experiments("dqn.yml")[0].config_json()
+
+
+HER = "replay_buffer_class: HerReplayBuffer"
+
+
+@pytest.mark.parametrize(
+    ("keys", "hindsight", "notice"),
+    [
+        (HER, {"strategy": "future", "n_sampled_goal": 4}, ""),
+        (f"{HER}, replay_buffer_kwargs: \"dict(goal_selection_strategy='episode', n_sampled_goal=2)\"", {"strategy": "episode", "n_sampled_goal": 2}, ""),
+        (f"{HER}, replay_buffer_kwargs: 'dict(goal_selection_strategy=GoalSelectionStrategy.FINAL, copy_info_dict=True)'", {"strategy": "final", "n_sampled_goal": 4}, "always gets the steps' infos"),
+        (f"{HER}, replay_buffer_kwargs: {{n_sampled_goal: 0}}", None, ""),
+        ("replay_buffer_kwargs: {n_sampled_goal: 2}", None, "has no effect without replay_buffer_class"),
+    ],
+)  # fmt: skip
+def test_the_keys_of_her_become_hindsight(keys, hindsight, notice):
+    experiment = entry("SAC", keys)
+    assert value_of(experiment, "hindsight") == hindsight
+    assert [notice in each for each in experiment.notices] == [True] * bool(notice)
+
+
+def test_the_entry_of_a_retired_fetch_env_serves_its_successor():
+    (experiment,) = trials(f"FetchReach-v1: {{n_timesteps: 7000, {HER}}}", run="SAC", env="FetchReach-v4")
+    assert experiment.settings.hindsight
 
 
 CORPUS = Path(os.environ.get("HEADRACE_ZOO_FILES", "absent")).absolute()
