@@ -70,7 +70,8 @@ def with_recipe(name: str, written: Written, survey: Survey | None, diagnostics:
         return None
     # Any problem with the user's own keys is reported when the whole trial is resolved.
     own = own_settings(written, settings_type) or settings_type.model_construct()
-    recipe = sizing.for_step_cost(recipe_for(facts.specs, _may_be_table(own)), facts.measured)
+    recipe = recipe_for(facts.specs, _may_be_table(own), has_hindsight=bool(own.hindsight))
+    recipe = sizing.for_step_cost(recipe, facts.measured)
     steps = _own_step_limit(written) or recipe.steps
     keys = config_keys(recipe, facts, own, steps)
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headrace.core.specs import LeafSpec, Specs
@@ -108,11 +108,22 @@ PIXELS = Recipe(
     final_epsilon=0.01,
     adam_epsilon=1.5e-4,
 )
+# Hindsight finds a reward in every episode, so targets need not look far ahead. They should not: the later actions of a
+# window were chosen for another goal. A row's priority would be that of only one of its goals.
+FOR_GOALS: dict[str, Any] = {"n_step": 1, "gamma": 0.95, "prioritized": False}
+DISCRETE_GOALS = replace(DISCRETE, name="discrete goals", steps=200_000, batch_size=128, widths=(256,), **FOR_GOALS)
+CONTINUOUS_GOALS = replace(
+    CONTINUOUS, name="continuous goals", steps=100_000, batch_size=256, update_s=3e-3, **FOR_GOALS
+)
 
 
-def recipe_for(specs: "Specs", may_be_table: bool) -> Recipe:
+def recipe_for(specs: "Specs", may_be_table: bool, has_hindsight: bool = False) -> Recipe:
     """Returns the recipe for an env's spaces. `may_be_table` says that the algorithm and its network allow one."""
     leaves = [leaf for index, leaf in enumerate(specs.leaves) if index != specs.mask]
+    if has_hindsight and any(leaf.grid_axes() for leaf in leaves):
+        return replace(recipe_for(specs, may_be_table), **FOR_GOALS)
+    if has_hindsight:
+        return DISCRETE_GOALS if specs.action.discrete else CONTINUOUS_GOALS
     if any(is_screen(leaf) for leaf in leaves):
         return PIXELS if specs.action.discrete else replace(PIXELS, n_step=3, prioritized=False)
     if not specs.action.discrete:

@@ -76,7 +76,10 @@ def _has_own_stack(facts: EnvFacts) -> bool:
 
 
 def _replay_keys(recipe: Recipe, facts: EnvFacts, own: Settings, steps: int) -> Keys:
-    fitting = _MAX_REPLAY_BYTES // facts.specs.record.itemsize
+    step_bytes = facts.specs.record.itemsize
+    if own.hindsight:  # A goal is at most half of an observation, which holds two.
+        step_bytes += own.hindsight.n_sampled_goal * step_bytes // 2
+    fitting = _MAX_REPLAY_BYTES // step_bytes
     keys: Keys = {"replay_buffer_config.capacity": min(recipe.capacity, steps, fitting)}
     if not own.ape_x:
         prioritized = recipe.prioritized and own.run != "SimpleQ"
