@@ -11,6 +11,8 @@ from headrace.core.specs import ACHIEVED_GOAL, DESIRED_GOAL, LeafSpec, Specs
 
 def check_goal_env(env: Any, specs: Specs) -> None:
     """Raises `EnvLookupError` unless the env has two goals of one kind, and can compute the reward of any pair."""
+    if specs.agents:
+        raise EnvLookupError("is for a single agent, and cannot be used with a PettingZoo env.", "hindsight")
     leaves = {leaf.path: leaf for leaf in specs.leaves}
     if (ACHIEVED_GOAL,) not in leaves or (DESIRED_GOAL,) not in leaves:
         names = ", ".join(leaf.name for leaf in specs.leaves)

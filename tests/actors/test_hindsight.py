@@ -191,6 +191,7 @@ class WithoutReward(Walk):
         ("CartPole-v1", {}, "hindsight: needs a Dict observation with one array each under achieved_goal.*has obs"),
         (WithoutReward, {}, r"hindsight: needs a method compute_reward\(achieved_goal, desired_goal, info\)"),
         (lambda _: Walk(BITS, spaces.Discrete(3)), {}, r"hindsight: .*with \[3\] categories.*the same space"),
+        ("teams:TeamLedger", {}, "hindsight: is for a single agent"),
         (LEDGER, {"n_step": [1, 3]}, "n_step: cannot be a range with hindsight"),
         (LEDGER, {"run": "CQL", "input": "logged.npz"}, "hindsight: .*an offline run has none"),
         (LEDGER, {"hindsight": "future"}, "hindsight: must be true, false, or a mapping"),
