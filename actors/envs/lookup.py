@@ -11,6 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from headrace.actors.envs import obstacles
+from headrace.actors.envs.multi_agent import registry as pettingzoo_registry
 from headrace.core import imports
 from headrace.core.naming import is_lost
 from headrace.errors import needs_extra, suggestion
@@ -40,6 +41,8 @@ def find_env(name: str) -> Any:
         return creator
     if is_lost(name):
         raise imports.lost(name)
+    if name.startswith(pettingzoo_registry.PREFIX) and name not in gym.registry:
+        return pettingzoo_registry.registered_parallel_env(name)
     module_name, attribute = imports.split(name)
     if name in gym.registry or not module_name:
         return _registered(name)

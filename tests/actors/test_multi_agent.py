@@ -187,10 +187,9 @@ class InRLlibsWrapper(OfRLlib):
 
 
 def without_turns(config):
-    from pettingzoo.classic import tictactoe_v3
-    from pettingzoo.utils import turn_based_aec_to_parallel
+    import pettingzoo
 
-    return turn_based_aec_to_parallel(tictactoe_v3.env())
+    return pettingzoo.utils.turn_based_aec_to_parallel(pettingzoo.make("aec", "classic/tictactoe-v3"))
 
 
 @pytest.mark.parametrize(
@@ -200,6 +199,8 @@ def without_turns(config):
         ("mpe2.simple_adversary_v3", {}, "unequal observation spaces"),
         ("mpe2.simple_spread_v4:env", {}, r"turn-based \(AEC\)"),
         (without_turns, {}, r"turn-based \(AEC\)"),
+        ("pettingzoo/classic/tictactoe-v3", {}, r"turn-based \(AEC\)"),
+        ("pettingzoo/mpe/simple_spread-v1", {}, "Did you mean pettingzoo/mpe/simple_spread-v4"),
         (OfRLlib, {}, "MultiAgentEnv of RLlib"),
         (LEDGER, {"env_config": {"agents": 0}}, "without possible_agents"),
         (LEDGER, {"gym_env_vectorize_mode": "ASYNC"}, "gym_env_vectorize_mode: is ASYNC, which cannot step a multi"),
@@ -241,11 +242,12 @@ def test_an_env_that_breaks_the_interface_gets_an_error_that_says_how(env_config
         collect(prepared("DQN", Faulty, env_config=env_config, num_envs_per_env_runner=2, epsilon=1), [3])
 
 
-def test_an_env_is_named_by_its_module_its_function_or_an_instance_and_may_be_wrapped():
+def test_an_env_is_named_by_its_id_its_module_its_function_or_an_instance_and_may_be_wrapped():
     from mpe2 import simple_spread_v4
 
     pair = ("agent_0", "agent_1")
-    for env in ("mpe2.simple_spread_v4", "mpe2.simple_spread_v4:parallel_env", simple_spread_v4.parallel_env):
+    names = ("pettingzoo/mpe/simple_spread-v4", "mpe2.simple_spread_v4", "mpe2.simple_spread_v4:parallel_env")
+    for env in (*names, simple_spread_v4.parallel_env):
         ready = prepared("DQN", env, env_config={"N": 2}, env_wrappers=["pettingzoo.utils:BaseParallelWrapper"])
         assert ready.plan.specs.agents == pair
     assert ready.experiment.env_name == "mpe2.simple_spread_v4:parallel_env"

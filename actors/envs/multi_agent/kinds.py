@@ -3,14 +3,12 @@
 from typing import Any
 
 from headrace.actors.envs.lookup import EnvLookupError
+from headrace.actors.envs.multi_agent import TURN_BASED
 from headrace.actors.envs.unwrapping import attributes_of, layers_of
 
 ParallelEnv = Any  # Any object with the interface of `pettingzoo.ParallelEnv`.
 
-_TURN_BASED = (
-    "is a turn-based (AEC) env, and Headrace trains only PettingZoo's parallel envs, whose agents act at once. "
-    "If its module has a parallel_env, name that."
-)
+_TURN_BASED = f"{TURN_BASED} If its module has a parallel_env, name that."
 
 
 def is_multi_agent(env: Any) -> bool:
