@@ -6,7 +6,7 @@ import os
 import sys
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Self, SupportsFloat
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +16,7 @@ from headrace.actors.envs.batched import is_batched
 from headrace.actors.envs.factory import EnvFactory, takes_keywords
 from headrace.actors.envs.jax_envs.sources import JaxSource
 from headrace.actors.envs.libraries import LibrarySource
+from headrace.actors.envs.multi_agent.kinds import is_multi_agent
 from headrace.core import imports
 from headrace.errors import InputError, needs_extra
 
@@ -79,9 +80,14 @@ class RecordingEnvFactory(EnvFactory):
         if isinstance(self.source, EnvSpec) and self.source.entry_point is None:
             raise InputError(_NO_VECTOR_VIDEO)
 
-    def make(self, worker_index: int, vector_index: int) -> gym.Env[Any, Any]:
+    def make(self, worker_index: int, vector_index: int) -> Any:
         """Returns a new env that records its episodes."""
         env = super().make(worker_index, vector_index)
+        if is_multi_agent(env):
+            innermost = getattr(env, "unwrapped", env)
+            if getattr(innermost, "render_mode", "") is None:
+                innermost.render_mode = "rgb_array"
+            return _RecordingParallelEnv(env, self._writer)
         if is_batched(env) or not isinstance(env, gym.Env):
             raise InputError(_NO_VECTOR_VIDEO)
         if self.gives_jax_env and not env.metadata["render_fps"]:
@@ -104,21 +110,21 @@ class RecordingEnvFactory(EnvFactory):
         return config | {"render_mode": "rgb_array"} if takes_render_mode else config
 
 
-class _RecordingWrapper(gym.Wrapper[Any, Any, Any, Any]):
-    """Records one frame for each state of each episode that makes a step."""
+class _Recording:
+    """Wraps an env, and records one frame for each state of each episode that makes a step."""
 
-    def __init__(self, env: gym.Env[Any, Any], writer: VideoWriter) -> None:
-        super().__init__(env)
+    def __init__(self, env: Any, writer: VideoWriter) -> None:
+        self.env = env
         self._writer = writer
-        self._fps = env.metadata.get("render_fps") or DEFAULT_FPS
+        self._fps = getattr(env, "metadata", {}).get("render_fps") or DEFAULT_FPS
         self._was_just_reset = False
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **arguments: Any) -> Any:
         # The first state is recorded at the first step, so that the reset after the last episode adds no frame.
         self._was_just_reset = True
-        return self.env.reset(seed=seed, options=options)
+        return self.env.reset(**arguments)
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Any:
         if self._was_just_reset:
             self._was_just_reset = False
             self._record_frame()
@@ -128,12 +134,27 @@ class _RecordingWrapper(gym.Wrapper[Any, Any, Any, Any]):
 
     def _record_frame(self) -> None:
         try:
-            rendered = self.env.render()
+            rendered = self.env.render() if hasattr(self.env, "render") else None
         except gym.error.DependencyNotInstalled as error:
             raise InputError(f"{needs_extra('--video', 'video')}\n({error})") from None
         except NotImplementedError:
             rendered = None
         self._writer.add(_as_rgb_frame(rendered), self._fps)
+
+
+class _RecordingWrapper(_Recording, gym.Wrapper[Any, Any, Any, Any]):
+    """Records a Gymnasium env."""
+
+    def __init__(self, env: gym.Env[Any, Any], writer: VideoWriter) -> None:
+        gym.Wrapper.__init__(self, env)
+        _Recording.__init__(self, env, writer)
+
+
+class _RecordingParallelEnv(_Recording):
+    """Records a PettingZoo parallel env."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
 
 
 def _as_rgb_frame(rendered: object) -> np.ndarray:
