@@ -9,7 +9,7 @@ from headrace.actors.envs.multi_agent.steps import AgentSteps, EnvInfos, EnvStep
 from headrace.actors.episode import VectorStep
 from headrace.actors.episode_log import EpisodeLog
 from headrace.actors.episode_metrics import EpisodeMetrics
-from headrace.actors.recorder import NO_ENVS, Recorder
+from headrace.actors.recorder import NO_ENVS, Recorder, Recording
 from headrace.core.specs import START_AFTER_LOST_STEP, Specs, StepType
 
 
@@ -26,6 +26,7 @@ class AgentRecorder(Recorder):
         self._episodes = EpisodeLog(num_envs, num_envs, metrics)
         self._callbacks = metrics.callbacks if metrics else None
         self._has_lost_step = np.zeros(num_streams, bool)  # The stream's next start tells the replay.
+        self._agent_steps = 0
 
     def start_env(self, env: int, streams: list[int], leaves: Sequence[np.ndarray], reset: EnvStep) -> None:
         """Records the first observations of the agents with which an env begins an episode."""
@@ -60,7 +61,13 @@ class AgentRecorder(Recorder):
         if steps.joined:
             self._start_agents(steps.joined, leaves)
         self.steps += len(steps.envs)
+        self._agent_steps += len(steps.streams) + len(steps.lost)
         self._episodes.add_step(env_rewards, EnvInfos(step.infos for step in steps.envs), finished, NO_ENVS)
+
+    def take(self) -> Recording:
+        recording = super().take()._replace(agent_steps=self._agent_steps)
+        self._agent_steps = 0
+        return recording
 
     def _start_agents(self, started: list[int], leaves: Sequence[np.ndarray]) -> None:
         streams = np.array(started, np.intp)

@@ -124,6 +124,7 @@ class BaseRunner(ABC):
             records=records,
             envs=env_indices,
             steps=recording.steps,
+            agent_steps=recording.agent_steps,
             weights_version=self.weights_version,
             episodes=recording.episodes,
             priorities=priorities,

@@ -29,6 +29,7 @@ class Recording(NamedTuple):
     steps: int  # The number of env steps.
     episodes: list[tuple[float, int]]  # The return and length of each episode that ended.
     infos: Sequence[tuple[int, StepInfos]] = ()  # If they are kept: each step's first record, and its envs' infos.
+    agent_steps: int = 0  # Of a multi-agent env.
 
 
 class Recorder:

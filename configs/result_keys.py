@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 STEPS = "num_env_steps_sampled_lifetime"
+AGENT_STEPS = "num_agent_steps_sampled_lifetime"  # Only a run in a multi-agent env has it.
 RETURN = "env_runners/episode_return_mean"
 UPDATES = "learners/num_updates_lifetime"
 TRAINED = "learners/num_env_steps_trained_lifetime"

@@ -50,6 +50,7 @@ class Fragment(NamedTuple):
     steps_ahead: int = 0  # how many of the steps were made before the request came
     version_ahead: int = 0  # of the weights that those were made with
     steps_held: int = 0  # that the runner has made so far, and holds back for hindsight until their episodes end
+    agent_steps: int = 0  # of a multi-agent env
 
     def after(self, ahead: "Fragment") -> "Fragment":
         """Returns this fragment with the steps that the runner made ahead of its request in front."""
@@ -60,6 +61,7 @@ class Fragment(NamedTuple):
             records=joined([ahead.records, self.records], self.records.dtype),
             envs=np.concatenate([ahead.envs, self.envs]),
             steps=ahead.steps + self.steps,
+            agent_steps=ahead.agent_steps + self.agent_steps,
             episodes=ahead.episodes + self.episodes,
             priorities=priorities,
             obs_stats=ahead.obs_stats.merged(self.obs_stats) if ahead.obs_stats and self.obs_stats else None,
@@ -253,6 +255,7 @@ class RunStats:
     runners_ahead: int = 0  # that may have made steps which no request covers yet
     updates_owed: int = 0  # due at the replay ratio, and not finished
     updates_in_flight: int = 0  # sent to the learner, and not in the published weights yet
+    agent_steps: int = 0  # of a multi-agent env
 
     @property
     def steps(self) -> int:

@@ -25,6 +25,7 @@ class RunMetrics:
         """Counts a fragment whose policy was `lag` updates old when it arrived."""
         totals = self._totals
         totals.episodes += len(fragment.episodes)
+        totals.agent_steps += fragment.agent_steps
         if fragment.runner >= self._first_reporting_runner:
             self._recent_episodes.extend(fragment.episodes)
             self._recent_metrics.extend(fragment.episode_metrics)
@@ -76,7 +77,8 @@ class RunMetrics:
 
     def state(self) -> dict[str, Any]:
         """Returns the totals that go on across a resume, as plain JSON."""
-        return {
+        of_agents = {"agent_steps": self._totals.agent_steps} if self._totals.agent_steps else {}
+        return of_agents | {
             "episodes": self._totals.episodes,
             "lag_max": self._totals.lag_max,
             "recent_episodes": list(self._recent_episodes),
@@ -85,5 +87,6 @@ class RunMetrics:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._totals = RunStats(episodes=state["episodes"], lag_max=state["lag_max"])
+        self._totals.agent_steps = state.get("agent_steps", 0)
         self._recent_episodes.extend((episode_return, length) for episode_return, length in state["recent_episodes"])
         self._recent_metrics.extend(state["recent_metrics"])

@@ -45,6 +45,7 @@ def training_result(
     trained_since_warm_up = after.updates_since_warm_up * batch_size
     return {
         result_keys.STEPS: after.env_steps,
+        **({result_keys.AGENT_STEPS: after.agent_steps} if after.agent_steps else {}),
         "num_env_steps_per_s": _ratio(env_steps, seconds),
         **_summarize_episodes(after.recent_episodes),
         **_summarize_metrics(after.recent_metrics),
@@ -100,7 +101,10 @@ def with_older_names(result: FlatResult) -> dict[str, Any]:
     As in RLlib, a figure about episodes is NaN until the first one has ended.
     """
     result = {key: math.nan if value is None and "episode_" in key else value for key, value in result.items()}
+    has_agents = result_keys.AGENT_STEPS in result
     for old, new in result_keys.OLDER_NAMES.items():
+        if has_agents and "agent_" in old:
+            new = result_keys.AGENT_STEPS
         # Over time, RLlib has had its figures about episodes in three groups.
         groups = ("", "sampler_results/", "env_runners/") if old.startswith("episode_") else ("",)
         for prefix in ("", "evaluation/"):
