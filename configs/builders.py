@@ -19,7 +19,7 @@ from headrace.core.imports import is_import_path
 from headrace.errors import InputError
 
 # Setting one of these again updates the earlier dict instead of replacing it. So does setting a section again.
-_MERGED_DICTS = ("env_config", "augmentation_config", "model_config", "optimization")
+_MERGED_DICTS = ("env_config", "augmentation_config", "model_config", "optimization", "multiagent")
 _OPTIONS = ("init_from", "recipe")  # In a file, these keys stand beside `config`.
 _INTERNAL_ATTRIBUTES = ("_values", "_set_at", "_run", "_algorithm")
 

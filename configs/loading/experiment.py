@@ -13,7 +13,7 @@ from headrace.configs.loading.entries import Layer, path_of
 from headrace.configs.loading.options import Options, inactive_options, resolve_options
 from headrace.configs.loading.resumed import LASTING_OPTIONS, MEASUREMENTS, ResumedRun
 from headrace.configs.loading.sources import EXPERIMENT_KEYS, RLLIB_EXPERIMENT_KEYS
-from headrace.configs.loading.stopping import named_keys, stop_conditions
+from headrace.configs.loading.stopping import agent_steps_condition, named_keys, stop_conditions
 from headrace.configs.loading.translate import answer_to_sb3_key, resolve_settings
 from headrace.configs.recipes import summary
 from headrace.configs.recipes.facts import Measurements
@@ -51,6 +51,9 @@ class Experiment:
     renamings: list[str] = field(repr=False)
     setting: str = ""  # A name that is common to the trials of a sweep that differ only in their seed.
     recipe: summary.Choice | None = None  # Set if a recipe has chosen the keys that the user did not.
+    agent_steps_stop: Origin | None = (
+        None  # Where the limit on steps was written, if it is named as one on agent steps.
+    )
 
     @property
     def env_name(self) -> str:
@@ -150,6 +153,7 @@ def resolve(name: str, written: Written, diagnostics: Diagnostics) -> Experiment
     if options.time_budget_s:
         stop[result_keys.TIME] = min(options.time_budget_s, stop.get(result_keys.TIME, math.inf))
     origins[path_of("env")] = env_origin
+    agent_steps_stop = agent_steps_condition(_section(written, "stop", diagnostics), written.origin, written.stops)
     return Experiment(
         name=name,
         env=env,
@@ -162,6 +166,7 @@ def resolve(name: str, written: Written, diagnostics: Diagnostics) -> Experiment
         notices=list(dict.fromkeys(diagnostics.notices)),
         renamings=list(dict.fromkeys(diagnostics.renamings)),
         recipe=written.recipe,
+        agent_steps_stop=agent_steps_stop if result_keys.STEPS in stop else None,
     )
 
 

@@ -60,6 +60,16 @@ def named_keys(in_file: dict[Any, Any], on_command_line: list[tuple[str, Any]]) 
     return {result_keys.newest_name(name) for name in names}
 
 
+def agent_steps_condition(
+    in_file: dict[Any, Any], origin_in_file: Callable[[KeyPath], Origin], on_command_line: list[tuple[str, Any]]
+) -> Origin | None:
+    """Returns where the limit on steps was written, if that was under one of RLlib's names for agent steps."""
+    conditions = [(name, origin_in_file(("stop", *name.split("/")))) for name in flatten(in_file, "/")]
+    conditions += [(name, Origin(_OPTION, name)) for name, _ in on_command_line]
+    on_steps = [(name, origin) for name, origin in conditions if result_keys.newest_name(name) == result_keys.STEPS]
+    return on_steps[-1][1] if on_steps and "agent" in on_steps[-1][0] else None
+
+
 def result_key(written: str, origin: Origin, settings: Settings | None, diagnostics: Diagnostics) -> str | None:
     """Returns the current name of a result key, or None after reporting why this run will not have it."""
     key = result_keys.newest_name(written)

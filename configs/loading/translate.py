@@ -15,7 +15,7 @@ from headrace.configs.diagnostics import Diagnostics, Origin, Origins, complaint
 from headrace.configs.loading import offline
 from headrace.configs.loading.entries import Entries, Layer, matches, path_of
 from headrace.configs.loading.files import KeyPath
-from headrace.configs.rllib import initializers, known_keys, legacy
+from headrace.configs.rllib import initializers, known_keys, legacy, multi_agent
 from headrace.configs.rllib.callbacks import FUNCTION_KEYS
 from headrace.configs.sb3.known_keys import answer_to
 from headrace.configs.schema.algorithms import ALGORITHMS
@@ -142,7 +142,8 @@ def _canonical_path(path: KeyPath) -> KeyPath:
     """Returns one path for all of RLlib's spellings of a key that is refused, so that `--set` may use any of them."""
     name = dotted(path).removeprefix("multiagent.").removesuffix("_")
     name = re.sub(r"^model_config\.", "model.", name)
-    return path_of(name) if any(matches(name, patterns) for patterns in known_keys.UNSUPPORTED) else path
+    refused = (*known_keys.UNSUPPORTED, *multi_agent.POLICY_KEYS)
+    return path_of(name) if any(matches(name, patterns) for patterns in refused) else path
 
 
 def _handle_outside_schema(
@@ -185,6 +186,8 @@ def _handle_listed_key(
     """Reports a key that `known_keys` lists as unused or unsupported, and returns whether it is listed there."""
     name = _listed_name(path)
     single_agent_name = name.removeprefix("multiagent.")
+    if multi_agent.check_policy_key(single_agent_name, value, origin, diagnostics):
+        return True
     for run, patterns in known_keys.UNUSED_BY.items():
         if issubclass(settings_class, ALGORITHMS[run]) and matches(dotted(path), patterns):
             hint = _counterpart_hint(settings_class, path)
@@ -218,6 +221,7 @@ def _is_retired(name: str, origin: Origin) -> bool:
     if origin.key in known_keys.ALIASES and not origin.key.startswith("num_"):
         return True
     listed = [*known_keys.UNSUPPORTED, *known_keys.WITHOUT_EFFECT.values(), *legacy.KEYS, "horizon"]
+    listed += [*multi_agent.POLICY_KEYS, "count_steps_by"]
     return any(matches(name, patterns) for patterns in listed)
 
 

@@ -35,6 +35,7 @@ ALIASES = {
     "replay_buffer_config.final_prioritized_replay_beta": "final_prioritized_replay_beta",
     "replay_buffer_config.prioritized_replay_beta_annealing_timesteps": "prioritized_replay_beta_annealing_timesteps",
     "worker_side_prioritization": "replay_buffer_config.worker_side_prioritization",
+    "multiagent.count_steps_by": "count_steps_by",
     "callbacks_class": "callbacks",
     "grad_norm_clipping": "grad_clip",
     "Q_model": "q_model_config",
@@ -111,12 +112,14 @@ WITHOUT_EFFECT: dict[str, str] = {
         shuffle_batch_per_epoch num_sgd_iter categorical_distribution_temperature optimizer.debug optimizer_class""",
     "the reader tells from the files how they hold their data": """
         input_read_method input_read_episodes input_read_sample_batches input_compress_columns""",
+    "all agents share one policy, and each agent's transitions are sampled by themselves": """
+        policy_map_* policy_mapping_fn policies_to_train policy_states_* replay_mode
+        replay_buffer_config.replay_mode""",
     "it tunes a feature that is off": """
         model.max_seq_len model.lstm_* model.attention_* model._time_major model.conv_transpose_* input_?* offline_*
         *_offline_eval_* *_per_eval_runner dataset_num_iters_* prelearner_* materialize_* map_batches_kwargs
         iter_batches_kwargs actions_in_input_normalized postprocess_inputs shuffle_buffer_size ignore_final_observation
-        off_policy_estimation_methods ope_* policy_map_* policy_mapping_fn policies_to_train policy_states_*
-        count_steps_by replay_mode replay_buffer_config.replay_mode replay_buffer_config.replay_zero_init_states
+        off_policy_estimation_methods ope_* replay_buffer_config.replay_zero_init_states
         replay_buffer_config.zero_init_states evaluation_auto_duration_*""",
     "it sets up a part of RLlib that Headrace does not have": """
         log_level log_sys_usage log_gradients logger_* monitor record_env render_env disable_env_checking
@@ -152,10 +155,7 @@ COUNTERPARTS = {
 _OFF: tuple[Any, ...] = (None, {}, [], False, "")
 # The keys of each feature that Headrace lacks map to the remedy, and to the values that leave the feature off.
 UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "multiagent.policies multiagent.policy_graphs policies algorithm_config_overrides_per_module": (
-        "Headrace trains a single agent, not multi-agent envs.",
-        _OFF,
-    ),
+    "algorithm_config_overrides_per_module": ("All agents share one policy. Set its keys in the main config.", _OFF),
     "input input_": (
         "Only BC, TD3BC, IQL and CQL learn from offline data alone. For the others, see demonstrations.",
         ("sampler", None),

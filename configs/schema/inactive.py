@@ -75,6 +75,8 @@ def for_env(settings: Settings, specs: "Specs", is_atari: bool) -> Iterator[Inac
         yield Inactive("model.framestack", "beside frame_stack")
     if not specs.agents:
         yield Inactive("observe_agent_id", "since the env is not a multi-agent env")
+        if settings.count_steps_by == "agent_steps":
+            yield Inactive("count_steps_by", "since the env is not a multi-agent env")
     if specs.action.discrete:
         yield Inactive("action_bound", "with discrete actions")
     elif max(map(abs, specs.action.low + specs.action.high), default=0) < (settings.action_bound or 0):

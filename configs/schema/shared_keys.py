@@ -88,7 +88,7 @@ class SharedKeys(Section):
     """The entry of a Dict observation that says which actions are legal. A multi-agent env may give it in each agent's
     `info` instead."""
     observe_agent_id: bool = False
-    """Whether each agent of a multi-agent env also observes its index in `possible_agents`, as the
+    """Whether each agent of a [multi-agent env](multi-agent.md) also observes its index in `possible_agents`, as the
     entry `agent_id` of a Dict observation."""
     action_bound: Positive | None = None
     """Limits each dimension of a Box of actions to this distance from 0. An unbounded action space needs it."""
@@ -129,6 +129,9 @@ class SharedKeys(Section):
     """The replay ratio, as the number of transitions trained on for each env step."""
     num_steps_sampled_before_learning_starts: Count = 1000
     """The number of env steps before the first update."""
+    count_steps_by: Literal["env_steps", "agent_steps"] = "env_steps"
+    """With `agent_steps`, the replay ratio, the warm-up, the target period and the lengths of an iteration and of an
+    evaluation count the steps of a multi-agent env's [agents](multi-agent.md#what-a-step-is)."""
     max_policy_lag: PositiveCount = 500
     """The largest number of updates that the learner may make while an env runner acts with one set of weights. The
     mean lag is at most about half of it."""

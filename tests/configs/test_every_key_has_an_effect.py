@@ -159,6 +159,7 @@ CASES = [
         "replay_buffer_config.worker_side_prioritization=true",
     ]),
     (runner, "DQN", "atari", "observation_filter=MeanStdFilter", "filter_pixels=true"),
+    (replay, "DQN", "team", "count_steps_by=agent_steps"),
     (runner, "DQN", "cartpole", "gym_env_vectorize_mode=VECTOR_ENTRY_POINT"),
     *((runner, "DQN", "atari", text) for text in ("model.dim=42", "model.framestack=false", "preprocessor_pref=null")),
     *((runner, "DQN", "goals", "hindsight=true", f"hindsight.{text}") for text in ("strategy=final", "n_sampled_goal=2")),

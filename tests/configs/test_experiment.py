@@ -32,7 +32,7 @@ def load(config="{}", run="DQN", stop="{training_iteration: 1}", **overrides):
         ({"config": "n_step: [4, 2]"}, "n_step: must be a whole number from 1 to 255, or a pair"),
         ({"config": "lr: {eval: '1 / 3'}"}, "x.yaml:6: lr: eval is not supported"),
         ({"config": "input: {data.json: 0.25, sampler: 0.75}"}, "learn from offline data alone"),
-        ({"config": "multiagent: {policies: [p0, p1]}"}, "not multi-agent envs"),
+        ({"config": "multiagent: {policies: [p0, p1]}"}, "has p0, p1, but separate policies are not supported"),
         ({"config": "model: {custom_model: my_net}"}, "must be an import path, such as my_module:MyClass, not 'my_net'"),
         ({"config": "parameter_noise: true"}, "ParameterNoise is not supported"),
         ({"config": "exploration_config: {type: EpsilonGreedy}", "run": "DDPG"}, "not 'EpsilonGreedy'"),

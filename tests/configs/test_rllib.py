@@ -162,7 +162,7 @@ def test_a_builder_gives_what_the_file_does():
     ("builder", "message"),
     [
         (SACConfig().environment("A").training(gama=1), r"test_rllib.py:\d+: gama: .* Did you mean gamma"),
-        (SACConfig().environment("A").multi_agent(policies={"a", "b"}), "not multi-agent"),
+        (SACConfig().environment("A").multi_agent(policies={"a", "b"}), "separate policies are not supported"),
         (SACConfig().environment("A").offline_data(input_="data/"), "learn from offline data alone"),
     ],
 )

@@ -36,6 +36,7 @@ from headrace.core.specs import Specs
 from headrace.errors import EnvError, HeadraceError, InputError, UserCodeError, needs_extra
 from headrace.run.pipeline.plan import make_plan
 from headrace.run.preparation import offline_data
+from headrace.run.preparation.agent_steps import in_env_steps
 from headrace.run.preparation.prepared import Prepared
 from headrace.run.preparation.shortages import learner_shortages
 from headrace.run.reporting import tracking
@@ -92,6 +93,7 @@ def prepare(experiment: Experiment) -> Prepared:
     experiment = replace(experiment, notices=list(dict.fromkeys(notices)))
 
     prepared = Prepared(experiment, env_factory, make_plan(settings, specs, experiment.stop, seed))
+    prepared = in_env_steps(prepared)
     if is_atari:
         prepared = _with_atari_defaults(prepared)
     prepared = _trace_algorithm(prepared)
