@@ -16,6 +16,7 @@ LAST_NUMBER = {
     "custom_algorithm": (-300, 0),
     "custom_env": (0.95, 1),
     "custom_network": (200, 500),
+    "multi_agent": (3, 3),
     "offline": (4, 10),
     "replay_alone": (0.9**4 - 1e-3, 0.9**4 + 1e-3),
 }
