@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from headrace.configs.networks.obs_keys import ObsKeys, seen_specs
-from headrace.configs.networks.shapes import convolutions, dense_stacks
+from headrace.configs.networks.shapes import convolutions, dense_stacks, impala_convolutions
 from headrace.configs.schema.sections import EncoderSettings, NetworkSettings
 
 if TYPE_CHECKING:
@@ -36,10 +36,14 @@ class SizeCounter:
             self._add_values(size)
             if leaf.image_axes and not encoder.custom_model:
                 channels = size // math.prod(leaf.shape[axis] for axis in leaf.image_axes)
-                for layer in convolutions(encoder.conv_filters, leaf):
+                stages = encoder.impala_channels
+                for layer in impala_convolutions(stages, leaf) if stages else convolutions(encoder.conv_filters, leaf):
                     self.weights += (math.prod(layer.kernel) * channels + 1) * layer.channels
                     channels = layer.channels
                     size = math.prod(layer.sides) * channels
+                    self._add_values(size)
+                if stages and encoder.impala_pool_size:
+                    size = encoder.impala_pool_size**2 * channels
                     self._add_values(size)
             features += size
         return 1 if encoder.custom_model else features

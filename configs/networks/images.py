@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from headrace.configs.networks.shapes import ConvFilter, FiltersDoNotFit, convolutions
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 def with_image_axes(specs: "Specs", settings: Settings) -> "Specs":
     """Returns the specs with each leaf's axes and the filtering of pixels chosen, so that a checkpoint stores both.
 
-    Small grids are flattened, unless there are `conv_filters` that fit them and no larger image to use those on.
+    Small grids are flattened, unless there is no larger image, and there are `impala_channels` or `conv_filters` that
+    fit them.
     """
     grids: dict[int, tuple[int, int]] = {}  # The axes of height and width, by the leaf's index.
     for index, leaf in enumerate(specs.leaves):
@@ -27,7 +29,7 @@ def with_image_axes(specs: "Specs", settings: Settings) -> "Specs":
             index: axes
             for index, axes in grids.items()
             if index != specs.mask
-            and _configured_filters(settings, specs.leaves[index])
+            and (_configured_filters(settings, specs.leaves[index]) or _has_impala(settings, specs.leaves[index]))
             and not misfits(specs.leaves[index], axes, settings)
         }
     leaves = (replace(leaf, chosen_axes=images.get(index, ())) for index, leaf in enumerate(specs.leaves))
@@ -72,8 +74,16 @@ def _configured_filters(settings: Settings, leaf: "LeafSpec") -> dict[str, Seque
         key: encoder.conv_filters
         for key, encoders in settings.encoders_by_key(leaf).items()
         for encoder in encoders
-        if key.endswith("conv_filters") and encoder.conv_filters and not encoder.custom_model
+        if key.endswith("conv_filters")
+        and encoder.conv_filters
+        and not (encoder.custom_model or encoder.impala_channels)
     }
+
+
+def _has_impala(settings: Settings, leaf: "LeafSpec") -> bool:
+    """Returns whether some network that sees the leaf has an IMPALA encoder, which fits a grid of any size."""
+    encoders = chain.from_iterable(settings.encoders_by_key(leaf).values())
+    return any(encoder.impala_channels and not encoder.custom_model for encoder in encoders)
 
 
 def _grid_axes(leaf: "LeafSpec", settings: Settings) -> tuple[int, int] | None:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 ENCODER_KEYS = tuple(key for key in EncoderSettings.model_fields if key != "initializers")
 _UNSET: tuple[object, ...] = (None, {}, "auto")
 _LARGEST_LAST_KERNEL = 11
+IMPALA_KERNEL = (3, 3)
+IMPALA_BLOCKS = 2  # Each stage has this many residual blocks, of two convolutions each.
 
 Network = TypeVar("Network", bound=EncoderSettings)
 # One entry of `conv_filters`: the channels, the kernel, the stride and optionally the padding.
@@ -89,6 +91,20 @@ def convolutions(filters: Sequence[ConvFilter] | None, leaf: "LeafSpec") -> list
         height = (height - (kernel[0] if unpadded else 1)) // stride[0] + 1
         width = (width - (kernel[1] if unpadded else 1)) // stride[1] + 1
         layers.append(Convolution(channels, kernel, stride, "VALID" if unpadded else "SAME", (height, width)))
+    return layers
+
+
+def impala_convolutions(stages: Sequence[int], leaf: "LeafSpec") -> list[Convolution]:
+    """Returns the convolutions of the IMPALA encoder whose stages have these channels."""
+    assert leaf.image_axes
+    height, width = (leaf.shape[axis] for axis in leaf.image_axes)
+    layers = []
+    for channels in stages:
+        first = Convolution(channels, IMPALA_KERNEL, (1, 1), "SAME", (height, width))
+        height = math.ceil(height / 2)  # A max-pool follows the stage's first convolution.
+        width = math.ceil(width / 2)
+        residual = first._replace(sides=(height, width))
+        layers += [first, *[residual] * (2 * IMPALA_BLOCKS)]
     return layers
 
 

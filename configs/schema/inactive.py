@@ -20,7 +20,13 @@ from headrace.configs.schema.common import Settings
 from headrace.configs.schema.data import ReadingSettings
 from headrace.configs.schema.initializers import TARGETS
 from headrace.configs.schema.rules import Inactive, under
-from headrace.configs.schema.sections import CriticSettings, EncoderSettings, NetworkSettings, NoiseExploration
+from headrace.configs.schema.sections import (
+    CONV_KEYS,
+    CriticSettings,
+    EncoderSettings,
+    NetworkSettings,
+    NoiseExploration,
+)
 
 if TYPE_CHECKING:
     from headrace.core.specs import Specs
@@ -30,7 +36,7 @@ _REMOTE_RUNNER_KEYS = """
     max_num_env_runner_restarts delay_between_env_runner_restarts_s num_consecutive_env_runner_failures_tolerance
     env_runner_health_probe_timeout_s env_runner_restore_timeout_s num_gpus_per_env_runner"""
 _EVALUATION_KEYS = "evaluation_duration evaluation_duration_unit evaluation_sample_timeout_s evaluation_config"
-_CONV_KEYS = "conv_filters conv_activation"
+_IMPALA_OPTIONS = ("impala_spectral_norm", "impala_pool_size")
 _FCNET_KEYS = "fcnet_hiddens fcnet_activation"
 _WITH_CUSTOM_MODEL = "with custom_model. post_fcnet_hiddens adds layers after it"
 
@@ -154,8 +160,12 @@ def _encoder_keys(settings: Settings) -> Iterator[Inactive]:
         is_custom = [bool(encoder.custom_model) for encoder in encoders]
         if not encoders:
             yield Inactive(key, "since each network that has an encoder sets this key itself")
-        elif key.endswith(tuple(_CONV_KEYS.split())) and all(is_custom):
+        elif key.endswith(tuple(CONV_KEYS.split())) and all(is_custom):
             yield Inactive(key, "with custom_model, which takes the place of the convolutions")
+        elif key.endswith("conv_filters") and all(each.impala_channels or each.custom_model for each in encoders):
+            yield Inactive(key, "with impala_channels, whose encoder takes the place of these convolutions")
+        elif key.endswith(_IMPALA_OPTIONS) and not any(encoder.impala_channels for encoder in encoders):
+            yield Inactive(key, "without impala_channels")
         elif key.endswith("custom_model_config") and not any(is_custom):
             yield Inactive(key, "without custom_model")
 
@@ -181,7 +191,7 @@ def _network_keys_for(settings: Settings, specs: "Specs") -> Iterator[Inactive]:
                 for key, reason in misfits(leaf, axes, settings).items():
                     yield Inactive(key, f"since {reason}, so that small grid is flattened")
         for name in ("model", *sections):
-            yield Inactive(under(name, _CONV_KEYS), "since no part of the observation is an image")
+            yield Inactive(under(name, CONV_KEYS), "since no part of the observation is an image")
     for name, section in sections.items():
         takes_action = isinstance(section, CriticSettings) and not specs.action.discrete
         if takes_action:

@@ -30,6 +30,9 @@ from headrace.configs.schema.values import (
 
 KeyList = Literal["shape_keys", "size_keys", "width_keys"]
 
+# These keys of an encoder describe its convolutions, and so have an effect only on images.
+CONV_KEYS = "conv_filters conv_activation impala_channels impala_spectral_norm impala_pool_size"
+
 
 class Section(BaseModel):
     """An immutable group of config keys that refuses unknown ones.
@@ -82,14 +85,21 @@ def with_module_as_class(section: Any) -> Any:
 class EncoderSettings(Section):
     """The keys of an encoder, which turns observations into features."""
 
-    shape_keys = "conv_filters conv_activation custom_model custom_model_config"
-    size_keys = "conv_filters"
+    shape_keys = f"{CONV_KEYS} custom_model custom_model_config"
+    size_keys = "conv_filters impala_channels impala_pool_size"
 
     conv_filters: ConvFilters | None = None
     """The convolutions for images. Each is `[channels, kernel, stride]`, optionally followed by the padding `same` or
     `valid`. If unset, they are chosen by the image's size."""
     conv_activation: Activation = "relu"
     """The activation after each convolution."""
+    impala_channels: list[PositiveCount] | None = None
+    """The channels of each stage of IMPALA's residual encoder, such as `[16, 32, 32]`. If set, that encoder takes the
+    place of `conv_filters`. Each stage halves the image's height and width."""
+    impala_spectral_norm: bool | None = None
+    """Whether the IMPALA encoder divides each residual convolution's kernel by its largest singular value."""
+    impala_pool_size: PositiveCount | None = None
+    """The height and width to which an adaptive max-pool brings the IMPALA encoder's output. If unset, it has none."""
     custom_model: ImportPath | None = None
     """A Flax module of your own that turns observations into features, as `module:Name`, a class or an instance."""
     custom_model_config: dict[str, Any] = {}

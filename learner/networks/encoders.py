@@ -12,6 +12,7 @@ from headrace.configs.networks.shapes import DenseStack, convolutions, dense_sta
 from headrace.configs.schema.sections import EncoderSettings, NetworkSettings
 from headrace.core import imports
 from headrace.core.specs import LeafSpec, Specs
+from headrace.learner.networks.impala import ImpalaEncoder
 from headrace.learner.networks.initializers import LayerInit
 from headrace.learner.networks.layers import ACTIVATIONS, MLP
 from headrace.learner.types import Observation
@@ -34,7 +35,7 @@ class Encoder(nn.Module):
         features = []
         for index, (leaf, frames) in enumerate(zip(self.specs.leaves, obs, strict=True)):
             if leaf.image_axes:
-                features.append(ImageEncoder(leaf, self.settings, name=f"image{index}")(frames))
+                features.append(ImageEncoder(leaf, self.settings, name=f"image{index}")(frames, training))
             else:
                 features.append(_flatten(leaf, frames))
         return jnp.concatenate(features, axis=-1)
@@ -60,13 +61,15 @@ class ImageEncoder(nn.Module):
     settings: EncoderSettings
 
     @nn.compact
-    def __call__(self, frames: jax.Array) -> jax.Array:
+    def __call__(self, frames: jax.Array, training: bool = False) -> jax.Array:
         assert self.leaf.image_axes
         height_axis, width_axis = (axis + 2 for axis in self.leaf.image_axes)  # after the batch and the stack
         x = jnp.moveaxis(frames, (height_axis, width_axis), (1, 2))
         x = _to_floats(self.leaf, x.reshape(*x.shape[:3], -1))
         # A user's algorithm may pass a section that inherits no activation from `model`.
         activation = ACTIVATIONS.get(self.settings.conv_activation, nn.relu)
+        if self.settings.impala_channels:
+            return ImpalaEncoder(self.settings, activation, name="impala")(x, training)
         layer_init = LayerInit.of(self.settings, "conv")
         num_convolutions = 0
         for channels, kernel, stride, padding, _ in convolutions(self.settings.conv_filters, self.leaf):

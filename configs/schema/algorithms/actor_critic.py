@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from headrace.configs.networks.obs_keys import is_seen, keys_leading_to, seen_leaves
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.rules import Conflict, Inactive, under
-from headrace.configs.schema.sections import AtariSettings, EncoderSettings
+from headrace.configs.schema.sections import CONV_KEYS, AtariSettings, EncoderSettings
 from headrace.configs.schema.values import Count, DictKeys, Positive, PositiveCount, Rate
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class ActorCriticSettings(Settings):
     def inactive_network_keys_for(self, specs: "Specs") -> Iterator[Inactive]:
         has_image = any(leaf.image_axes and self._is_seen(leaf) for leaf in specs.leaves)
         if not has_image:
-            yield Inactive(under("model", "conv_filters conv_activation"), "since no network sees an image")
+            yield Inactive(under("model", CONV_KEYS), "since no network sees an image")
         if not has_image and not self.custom_models:
             yield Inactive("model.share_encoder", "without an image or a custom_model, as there is nothing to share")
 

@@ -12,6 +12,7 @@ from headrace.configs.networks.shapes import ENCODER_KEYS, inherits, with_model
 from headrace.configs.schema.algorithms.actor_critic import ActorCriticSettings
 from headrace.configs.schema.rules import Conflict, Inactive, OutOfReach, under
 from headrace.configs.schema.sections import (
+    CONV_KEYS,
     CriticSettings,
     EncoderSettings,
     LargeReplay,
@@ -74,7 +75,7 @@ class SACSettings(ActorCriticSettings):
         for section, leaves in (("policy_model_config", actor_leaves), ("q_model_config", critic_leaves)):
             takes_action = section == "q_model_config" and not specs.action.discrete
             if not any(leaf.image_axes for leaf in leaves):
-                yield Inactive(under(section, "conv_filters conv_activation"), "since that network sees no image")
+                yield Inactive(under(section, CONV_KEYS), "since that network sees no image")
             elif all(leaf.image_axes for leaf in leaves) and not takes_action:
                 reason = "since that network sees only images. post_fcnet_hiddens adds layers after the convolutions"
                 yield Inactive(under(section, "fcnet_hiddens fcnet_activation"), reason)
