@@ -221,6 +221,8 @@ def _in_numpy(equation: JaxprEqn) -> Callable[..., Any]:
         strides = params["strides"] or [1] * len(shape)
         index = tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
         return itemgetter(index)
+    if name == "transpose":
+        return methodcaller("transpose", params["permutation"])
     if name == "argmax":
         return methodcaller("argmax", params["axes"][0])
     if name == "concatenate":

@@ -69,6 +69,7 @@ def make_dqn(trial: Config, steps: int) -> BaseAlgorithm:
 
     config = trial["config"]
     require(config, double_q=False, dueling=False, noisy=False, num_atoms=1, hiddens=[], td_error_loss_fn="huber")
+    require(config, num_quantiles=1, munchausen=False)
     require(config["model"], fcnet_activation="relu")
     (_, first_epsilon), (epsilon_steps, last_epsilon) = config["epsilon"]
     return DQN(

@@ -31,6 +31,11 @@ _TOP_LEVEL_KEYS = EXPERIMENT_KEYS + RLLIB_EXPERIMENT_KEYS
 _OPTION_KEYS = set(_TOP_LEVEL_KEYS) - {"env", "run", "stop", "config"}
 # These are algorithms of RLlib that Headrace lacks, so their names are not taken for misspellings.
 _OTHER_OFF_POLICY = ("MADDPG", "QMIX", "R2D2", "RNNSAC")
+_SWITCHES_OF_DQN = {
+    "QRDQN": "num_quantiles above 1",
+    "IQN": "num_quantiles above 1 and implicit_quantiles: true",
+    "BTR": "the switches of the shipped configs minatar-breakout-btr and battlezone-btr",
+}
 _NAME_AN_ENV = "Give a Gymnasium id or module:Name, here or with --env."
 _ON_POLICY = ("A2C", "A3C", "APPO", "DDPPO", "IMPALA", "PG", "PPO")
 
@@ -202,6 +207,8 @@ def algorithm_of(written: Written, diagnostics: Diagnostics) -> type[Settings] |
     hint = "" if run in _ON_POLICY + _OTHER_OFF_POLICY else suggestion(run, ALGORITHMS)
     if run is None:
         hint = " With `recipe: auto`, Headrace chooses one."
+    elif isinstance(run, str) and run in _SWITCHES_OF_DQN:
+        hint = f" {run} is DQN with {_SWITCHES_OF_DQN[run]}."
     choices = f"{', '.join(ALGORITHMS)} or your own as module:Name"
     diagnostics.problem(origin, f"{cause}. Give one of {choices}, here or with --run.{hint}")
     return None

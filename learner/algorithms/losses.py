@@ -53,6 +53,27 @@ def soft_q(q: jax.Array, alpha: jax.Array, log_prob: jax.Array) -> jax.Array:
     return q - alpha * log_prob
 
 
+def munchausen_reward(
+    reward: jax.Array,
+    discount: jax.Array,
+    log_prob_t: jax.Array,
+    log_probs_tp1: jax.Array,
+    *,
+    alpha: float,
+    temperature: float,
+    floor: float,
+) -> jax.Array:
+    """Returns r + alpha clip(T log pi(a|s), floor, 0) + d T H(pi(.|s')) as [B], where H is the entropy.
+
+    That is all of Munchausen's target but d sum_b pi(b|s') Q(s', b). Here alpha is a weight, and T the temperature.
+    `log_prob_t` is of the action taken, [B], and `log_probs_tp1` of every next action, [B, A].
+    """
+    _assert_broadcasts_to(reward, log_prob_t)
+    bonus = alpha * jnp.clip(temperature * log_prob_t, floor, 0)
+    entropy_tp1 = -(jnp.exp(log_probs_tp1) * log_probs_tp1).sum(axis=-1)
+    return td_target(reward + bonus, discount, temperature * entropy_tp1)
+
+
 def distributional_td_target(reward: jax.Array, discount: jax.Array, atoms_tp1: jax.Array | np.ndarray) -> jax.Array:
     """Returns y_j = r + d z_j as [B, N], for the atoms z of a return distribution, of shape [B, N] or [N]."""
     assert reward.ndim == discount.ndim == 1, (reward.shape, discount.shape)
@@ -142,6 +163,22 @@ def critic_loss(td_errors: jax.Array, weight: jax.Array, huber_threshold: float 
     return (weight * losses).mean(axis=1).sum()
 
 
+def quantile_regression_loss(
+    quantiles_t: jax.Array, fractions_t: jax.Array, target_t: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns each transition's loss and its absolute error, both [B], as QR-DQN and IQN reduce them.
+
+        loss = sum_k mean_j |tau_k - 1[e_jk < 0]| huber(e_jk),  error = sum_k mean_j |e_jk|,  e_jk = y_j - theta_k
+
+    The quantiles theta and their fractions tau are [B, N], and the equally likely targets y are [B, M].
+    """
+    assert quantiles_t.shape == fractions_t.shape, (quantiles_t.shape, fractions_t.shape)
+    assert target_t.shape[:-1] == quantiles_t.shape[:-1], (target_t.shape, quantiles_t.shape)
+    errors = target_t[:, None, :] - quantiles_t[:, :, None]  # [B, N, M]
+    pair_losses = _asymmetric_huber(errors, fractions_t[:, :, None])
+    return pair_losses.mean(axis=2).sum(axis=1), jnp.abs(errors).mean(axis=2).sum(axis=1)
+
+
 def quantile_huber_loss(
     quantiles_t: jax.Array, target_atoms: jax.Array, target_probs: jax.Array, weight: jax.Array
 ) -> jax.Array:
@@ -156,9 +193,14 @@ def quantile_huber_loss(
     assert target_atoms.shape[:-1] == (batch_size,), (target_atoms.shape, quantiles_t.shape)
     errors = target_atoms[None, :, None, :] - quantiles_t[..., None]  # [C, B, N, M]
     taus = (jnp.arange(num_quantiles)[:, None] + 0.5) / num_quantiles
-    pair_losses = jnp.abs(taus - (errors < 0)) * optax.huber_loss(errors)
+    pair_losses = _asymmetric_huber(errors, taus)
     quantile_losses = (pair_losses * target_probs[:, None]).sum(axis=-1)
     return weighted_mean(quantile_losses.mean(axis=(0, 2)), weight)
+
+
+def _asymmetric_huber(errors: jax.Array, fractions: jax.Array) -> jax.Array:
+    """Returns |tau - 1[e < 0]| huber(e), whose expectation is least near the quantile at the fraction tau."""
+    return jnp.abs(fractions - (errors < 0)) * optax.huber_loss(errors)
 
 
 # Losses of actors and of the temperature

@@ -113,6 +113,11 @@ def network_keys(section):
     ]
 
 
+def impala_keys(section):
+    impala = f"{section}.impala_channels=[2]"
+    return [(impala,), (impala, f"{section}.impala_pool_size=2"), (impala, f"{section}.impala_spectral_norm=true")]
+
+
 def cases(probe, run, texts):
     """Each is the settings that it needs, and last the one that is changed."""
     return [(probe, run, "vector", *text.split("; ")) for text in texts]
@@ -123,6 +128,9 @@ CASES = [
     *((learner, "DQN", *case) for case in network_keys("model")),
     *((learner, "SAC", *case) for case in network_keys("q_model_config") + network_keys("policy_model_config")),
     *((learner, "TD3", *case) for case in network_keys("model")[:5]),
+    *((learner, "DQN", "image", *sets) for sets in impala_keys("model")),
+    *((learner, "SAC", "image", *sets) for sets in impala_keys("policy_model_config")),
+    *((learner, "SAC", "image", *sets) for sets in impala_keys("q_model_config")),
     (learner, "SAC", "image", "model.share_encoder=true"),
     (learner, "SAC", "image", "model.conv_activation=tanh", "q_model_config.conv_activation=relu"),
     (learner, "SAC", "dict", "actor_obs_keys=[a]"),
@@ -133,6 +141,8 @@ CASES = [
     *cases(learner, "DQN", [
         "lr=0.1", "adam_epsilon=0.1", "td_error_loss_fn=mse", "double_q=false", "dueling=false", "hiddens=[3]",
         "num_atoms=5", "num_atoms=5; v_min=-1", "num_atoms=5; v_max=1", "noisy=true", "noisy=true; sigma0=0.1",
+        "num_quantiles=3", "num_quantiles=3; implicit_quantiles=true", "munchausen=true",
+        *(f"munchausen=true; munchausen_{text}" for text in ("alpha=0.5", "temperature=1", "clip=-2")),
         "train_batch_size=4", "frame_stack=2", "target_network_update_freq=40", "tau=0.5", "grad_clip=1",
         "grad_clip_by=value", "exploration_config.type=SoftQ", "exploration_config.type=SoftQ; exploration_config.temperature=3",
     ]),
@@ -202,6 +212,7 @@ SHOWN_ELSEWHERE = {
     "buffer/test_shards.py::test_capacity_is_divided_as_the_runners_are": "num_env_runners",
     "learner/test_learner.py::test_a_batch_split_over_two_devices_learns_what_one_device_does": "num_gpus _fake_gpus",
     "learner/test_learner.py::test_bfloat16_rounds_the_products_and_keeps_the_state_in_float32": "compute_dtype",
+    "learner/test_quantiles_munchausen.py::test_the_munchausen_target_matches_the_papers_formula_over_the_legal_actions": "munchausen_network",
     "learner/test_augmentation.py::test_a_function_of_ones_own_changes_what_is_learned_from": "augmentation augmentation_config",
     "run/test_callbacks.py::test_callbacks_report_numbers_that_a_run_can_stop_on_and_cannot_change_ours": "callbacks",
     "run/test_callbacks.py::test_numbers_from_info_are_folded_over_each_episode_across_fragments": "info_metrics",

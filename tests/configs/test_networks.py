@@ -87,6 +87,16 @@ def test_a_networks_own_activation_beats_models_and_unset_survives_the_resolved_
     [
         ("SimpleQ", on(spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 1, (3,))]), frame_stack=2)),
         ("DQN", on((3, 40, 50), hiddens=[7], num_atoms=5, noisy=True, frame_stack=3)),
+        ("DQN", on((5, 7, 2), num_quantiles=5, model={"impala_channels": [3, 2]})),
+        (
+            "DQN",
+            on(
+                (21, 9, 1),
+                num_quantiles=5,
+                implicit_quantiles=True,
+                model={"impala_channels": [3], "impala_pool_size": 2},
+            ),
+        ),
         ("SAC", on((12, 12, 1), spaces.Discrete(5))),
         ("TQC", on((4,), CONTINUOUS, num_critics=3, model={"fusionnet_hiddens": [5]})),
         ("TD3", on((9, 9, 2), CONTINUOUS, model={"conv_filters": [[4, 3, 2], [3, 2, 1, "same"]]})),

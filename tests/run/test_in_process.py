@@ -173,6 +173,7 @@ FAST_DDPG = FAST_ACTOR_CRITIC | {"critic_hiddens": [32, 32], "exploration_config
         ("SimpleQ", False, {"lr": 0.01}),
         ("DQN", False, {"lr": 0.01, "num_atoms": 11, "v_min": -2, "v_max": 0, "noisy": True, "hiddens": [8]}),
         ("APEX", False, {"lr": 0.01}),
+        ("APEX", False, {"lr": 0.01, "num_quantiles": 4, "implicit_quantiles": True, "munchausen": True, "n_step": 1}),
         ("SAC", False, FAST_SAC),
         ("SAC", True, FAST_SAC),
         *((run, True, FAST_DDPG) for run in DETERMINISTIC),

@@ -59,6 +59,7 @@ BONUS = 2 * math.log(2) * 99  # of a uniform policy over two dimensions, with an
         ("DQN", {}, {"return_bounds": (0, 0)}, 0.9, 1.1),
         ("DQN", {}, {"first_q_mean": 5000}, 9000, 11_000),
         ("DQN", {"gamma": 1}, {"return_bounds": (1, 1), "recent_episodes": [(9, 9), (30, 30)]}, 59, 61),
+        ("DQN", {"munchausen": True}, {}, -193, -194),  # a bonus of -0.9 a step, and an entropy of up to log(4)
         ("SAC", {}, {"highest_alpha": 10}, 2 * (100 + 10 * BONUS) - 1, 2 * (100 + 10 * BONUS) + 1),
         ("SAC", {}, {"highest_alpha": 1, "lowest_entropy_bonus": -10}, -1970, -1990),
     ],

@@ -46,9 +46,17 @@ CASES = [
     ("TQC", spaces.Box(-1, 1, (2, 2)), spaces.Box(2, 3, (), np.float64), {"frame_stack": 3}),
     ("CrossQ", FAR, WIDE, FILTER),
 ]
+IMPALA = {"impala_channels": [2], "impala_spectral_norm": True, "impala_pool_size": 4, "fcnet_hiddens": [8]}
+BTR = {"num_quantiles": 3, "implicit_quantiles": True, "munchausen": True, "noisy": True, "model": IMPALA}
+LONG_CASES = [
+    pytest.param("APEX", EVERYTHING, spaces.Discrete(6), BTR, marks=pytest.mark.long, id="BTR"),
+    pytest.param("DQN", FAR, spaces.Discrete(6), {"num_quantiles": 5, **FILTER}, marks=pytest.mark.long, id="QR-DQN"),
+]
 
 
-@pytest.mark.parametrize(("run", "obs", "action", "config"), CASES, ids=[case[0] for case in CASES])
+@pytest.mark.parametrize(
+    ("run", "obs", "action", "config"), [*(pytest.param(*case, id=case[0]) for case in CASES), *LONG_CASES]
+)
 def test_the_export_of_a_moved_checkpoint_gives_the_policys_own_actions(run, obs, action, config):
     config = experiment(run, "ledger:AnySpaces", 80, env_config={"obs": obs, "action": action}, **config)
     shutil.move(headrace.train(config, output="run").checkpoint, "moved")

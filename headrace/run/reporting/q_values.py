@@ -4,6 +4,7 @@ import logging
 import math
 
 from headrace.configs.schema.algorithms import ALGORITHMS
+from headrace.configs.schema.algorithms.q_learning import DQNSettings
 from headrace.configs.schema.common import Settings
 from headrace.core.messages import RunStats
 from headrace.core.return_bounds import is_undiscounted
@@ -63,6 +64,11 @@ class QValueWatch:
             horizon = gamma / (1 - gamma)
         # SAC's target adds alpha x entropy to the reward of each later step.
         highest_bonus = stats.highest_alpha * self._max_entropy
+        settings = self._settings
+        if isinstance(settings, DQNSettings) and settings.munchausen:
+            # This target adds an entropy bonus too, and a clipped log-probability to every reward.
+            highest_bonus = settings.munchausen_temperature * self._max_entropy
+            lowest += settings.munchausen_alpha * settings.munchausen_clip * (1 + horizon)
         return lowest + stats.lowest_entropy_bonus * horizon, highest + highest_bonus * horizon
 
     def _advice(self) -> str:
