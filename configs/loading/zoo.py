@@ -11,7 +11,7 @@ from headrace.configs.loading.files import Document, KeyPath
 from headrace.configs.loading.sources import RESERVED_NAMES
 from headrace.configs.rllib.env_ids import successor_of
 from headrace.configs.sb3.algorithms import convert
-from headrace.configs.sb3.arguments import ARGUMENTS
+from headrace.configs.sb3.arguments import ARGUMENTS, RUN_AS
 from headrace.configs.sb3.conversion import Conversion
 from headrace.configs.sb3.envs import is_atari_id
 from headrace.configs.sb3.reading import is_zoo_key, read_arguments
@@ -121,7 +121,8 @@ def as_experiment(entry: ZooEntry, written: Written, diagnostics: Diagnostics) -
         return source.where if source else written.where(path[:1])
 
     spec = {"stop": {result_keys.STEPS: arguments.n_timesteps}, "config": unflatten(config.values, ".")}
-    return replace(written, spec=spec, where=where, sets=other_sets, env=entry.env, run=entry.run)
+    run = RUN_AS.get(entry.run, entry.run)
+    return replace(written, spec=spec, where=where, sets=other_sets, env=entry.env, run=run)
 
 
 def _sets_key(values: Any, path: KeyPath) -> bool:

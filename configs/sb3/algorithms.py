@@ -9,6 +9,7 @@ from headrace.configs.sb3.arguments import (
     DQNArguments,
     NoiseArguments,
     OffPolicyArguments,
+    QRDQNArguments,
     SACArguments,
     TD3Arguments,
     TQCArguments,
@@ -25,6 +26,8 @@ _OU_THETA = 0.15
 _OU_DT = 0.01
 # PyTorch draws the weights of its layers so, uniformly within 1 / sqrt(inputs).
 _TORCH_KERNEL = {"name": "kaiming_uniform", "a": 5**0.5}
+# QR-DQN's Adam epsilon is this, divided by the batch size.
+_QRDQN_EPSILON = 0.01
 _STEPS_PER_ITERATION = 1000
 # RL Zoo's train.py evaluates for 5 episodes every 25,000 env steps.
 _EVALUATION_INTERVAL = "25000 steps"
@@ -91,6 +94,8 @@ def _convert_dqn(arguments: DQNArguments, config: Conversion) -> None:
     config.put("adam_epsilon", arguments.policy_kwargs.optimizer_kwargs.eps, "policy_kwargs.optimizer_kwargs")
     config.put("grad_clip", arguments.max_grad_norm, "max_grad_norm")
     config.put("epsilon", _epsilon(arguments), "exploration_fraction")
+    if isinstance(arguments, QRDQNArguments):
+        _convert_qrdqn(arguments, config)
 
     widths = arguments.policy_kwargs.net_arch
     activation = arguments.policy_kwargs.activation_fn.lower()
@@ -101,6 +106,17 @@ def _convert_dqn(arguments: DQNArguments, config: Conversion) -> None:
     config.put("model.post_fcnet_hiddens", [_NATURE_FEATURES, *(widths or [])], "policy")
     if widths and activation != "relu":
         config.refuse(_ACTIVATION, "must be ReLU with CnnPolicy, whose dense layers all have one activation here.")
+
+
+def _convert_qrdqn(arguments: QRDQNArguments, config: Conversion) -> None:
+    """Sets the quantiles, and the Adam epsilon that SB3 chooses for QR-DQN unless it is given an `optimizer_class`."""
+    policy = arguments.policy_kwargs
+    config.put("num_quantiles", policy.n_quantiles, "policy_kwargs.n_quantiles")
+    if "optimizer_class" in policy.model_fields_set:
+        return
+    config.put("adam_epsilon", _QRDQN_EPSILON / arguments.batch_size, "batch_size")
+    if "optimizer_kwargs" in policy.model_fields_set:
+        config.warn("policy_kwargs.optimizer_kwargs", "has no effect: SB3's QR-DQN reads it only with optimizer_class.")
 
 
 def _epsilon(arguments: DQNArguments) -> list[list[float]]:
@@ -133,7 +149,8 @@ def _convert_actor_critic(
     if arguments.policy == "CnnPolicy":
         config.refuse(
             "policy",
-            "CnnPolicy is supported only for DQN. With --set policy=MlpPolicy, images get Headrace's own convolutions.",
+            "CnnPolicy is supported only for DQN and QRDQN. With --set policy=MlpPolicy, images get Headrace's own "
+            "convolutions.",
         )
 
 

@@ -1,4 +1,4 @@
-"""Declares the keys of an RL Zoo entry that Headrace honours, with the defaults of SB3 2.9 and of its TQC.
+"""Declares the keys of an RL Zoo entry that Headrace honours, with the defaults of SB3 2.9 and of its TQC and QR-DQN.
 
 `known_keys.py` has the keys that are refused or that have no effect.
 """
@@ -124,6 +124,10 @@ class QPolicyArguments(PolicyArguments):
     optimizer_kwargs: AdamArguments = AdamArguments()
 
 
+class QRDQNPolicyArguments(QPolicyArguments):
+    n_quantiles: Annotated[PositiveCount, Field(ge=2), described("a whole number of at least 2")] = 200
+
+
 class ActorAndCriticWidths(Arguments):
     pi: list[PositiveCount]
     qf: list[PositiveCount]
@@ -201,6 +205,14 @@ class DQNArguments(OffPolicyArguments):
     policy_kwargs: QPolicyArguments = QPolicyArguments()
 
 
+class QRDQNArguments(DQNArguments):
+    learning_rate: Rate = LearningRate(5e-5)
+    exploration_fraction: NonNegative = 0.005
+    exploration_final_eps: Share = 0.01
+    max_grad_norm: Positive | None = None  # type: ignore[assignment]
+    policy_kwargs: QRDQNPolicyArguments = QRDQNPolicyArguments()
+
+
 class SACArguments(OffPolicyArguments):
     learning_rate: Rate = LearningRate(3e-4)
 
@@ -241,4 +253,7 @@ ARGUMENTS: dict[str, type[OffPolicyArguments]] = {
     "TQC": TQCArguments,
     "DDPG": DDPGArguments,
     "TD3": TD3Arguments,
+    "QRDQN": QRDQNArguments,
 }
+# These algorithms of SB3's are switches of one of Headrace's. The others have the same name in both.
+RUN_AS = {"QRDQN": "DQN"}

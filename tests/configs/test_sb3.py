@@ -113,6 +113,9 @@ NATURE = [[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"]]
     ("run", "keys", "expected"),
     [
         ("DQN", "", SHARED_DEFAULTS | {"lr": 1e-4, "train_batch_size": 32, "training_intensity": 8, "tau": 1, "target_network_update_freq": 10_000, "grad_clip": 10, "td_error_loss_fn": "huber", "double_q": False, "dueling": False, "hiddens": [], "model.fcnet_hiddens": [64, 64], "model.fcnet_activation": "relu"}),
+        ("QRDQN", "", SHARED_DEFAULTS | {"num_quantiles": 200, "lr": 5e-5, "adam_epsilon": 0.01 / 32, "grad_clip": None, "epsilon": [[0, 1], [99, 1], [100, 0.01]], "training_intensity": 8, "target_network_update_freq": 10_000, "double_q": False, "dueling": False, "hiddens": [], "model.fcnet_hiddens": [64, 64]}),
+        ("QRDQN", "batch_size: 64, max_grad_norm: 5, policy_kwargs: 'dict(net_arch=[9], n_quantiles=10)'", {"num_quantiles": 10, "adam_epsilon": 0.01 / 64, "grad_clip": 5, "model.fcnet_hiddens": [9]}),
+        ("QRDQN", "policy_kwargs: 'dict(optimizer_class=th.optim.Adam, optimizer_kwargs=dict(eps=1e-3))'", {"adam_epsilon": 1e-3}),
         ("SAC", "", SHARED_DEFAULTS | SAC),
         ("TQC", "", SHARED_DEFAULTS | SAC | {"num_critics": 2, "num_quantiles": 25, "top_quantiles_to_drop_per_critic": 2}),
         ("DDPG", "", SHARED_DEFAULTS | DDPG | {"twin_q": False, "smooth_target_policy": False, "target_network_update_freq": 0}),
@@ -313,6 +316,13 @@ def test_an_sb3_key_in_another_config_is_answered_with_ours(run, text, answer):
 def test_a_builder_answers_sb3s_keys_too():
     with pytest.raises(InputError, match=r"max_grad_norm: is a key of Stable-Baselines3\. Use grad_clip"):
         load_experiments(DQNConfig().environment("A-v0").training(max_grad_norm=1))
+
+
+def test_a_qrdqn_file_is_known_by_its_name_and_its_optimizer_kwargs_alone_get_a_notice():
+    text = "A-v0: {n_timesteps: 9, policy_kwargs: 'dict(optimizer_kwargs=dict(eps=1e-3))'}"
+    (experiment,) = trials(text, "qrdqn.yml")
+    assert (experiment.settings.run, experiment.settings.adam_epsilon) == ("DQN", 0.01 / 32)
+    assert any("policy_kwargs.optimizer_kwargs: has no effect" in notice for notice in experiment.notices)
 
 
 def test_each_of_sb3s_keys_is_in_the_manual_and_each_answer_names_real_keys():
