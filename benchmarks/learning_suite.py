@@ -40,9 +40,8 @@ def output_of(*arguments: object) -> str:
 
 def train_headrace(task: Task, seed: int, folder: Path) -> dict[str, Any]:
     run = folder / "run"
-    stops = ["--stop", f"{STEPS}={task.steps}"]
-    if task.target_return is not None:
-        stops += ["--stop", f"env_runners/episode_return_mean={task.target_return}"]
+    target_return = json.dumps(task.target_return)  # null removes the config's own
+    stops = ["--stop", f"{STEPS}={task.steps}", "--stop", f"env_runners/episode_return_mean={target_return}"]
     output_of(*command("train", task.config, "--output", run, "--resume", "--set", f"seed={seed}", *stops))
     episodes = ["--episodes", task.greedy_episodes, "--seed", EVALUATION_SEED + seed]
     played = json.loads(output_of(*command("evaluate", run, "--json", *episodes)))

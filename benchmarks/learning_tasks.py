@@ -47,6 +47,8 @@ TASKS = {
         Task("halfcheetah-crossq", 50_000, peer="SBX", published=6345),
         Task("hopper-sac", 50_000, peer="SBX", seeds=tuple(range(1, 10)), greedy_episodes=20, published=530),
         Task("lunarlander-dqn", 100_000, peer="SB3", greedy_episodes=50, published=154),
+        Task("minatar-breakout-dqn", 300_000, peer=None, greedy_episodes=100),
+        Task("minatar-breakout-btr", 300_000, peer=None, greedy_episodes=100),
         Task("pong-dqn", 2_000_000, peer=None, seeds=(2,), target_return=1),
     )
 }

@@ -154,6 +154,7 @@ def test_check_predicts_the_replays_bytes(env, config):
         ("halfcheetah-sac", "mujoco"),
         ("lunarlander-dqn", "Box2D"),
         ("minatar-breakout-dqn", "minatar"),
+        pytest.param("minatar-breakout-btr", "minatar", marks=pytest.mark.long),
     ],
 )
 def test_the_configs_of_the_extras_take_real_updates(name, module):
