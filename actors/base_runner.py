@@ -20,6 +20,7 @@ from headrace.actors.record_checks import check_records, clip_rewards
 from headrace.actors.recorder import Recording
 from headrace.configs.schema.common import Settings
 from headrace.core.messages import Fragment, RolloutRequest
+from headrace.core.return_stats import RunningReturns
 from headrace.core.running_stats import RunningMeanStd
 from headrace.core.specs import Specs
 from headrace.errors import EnvError, RunError
@@ -51,6 +52,7 @@ class BaseRunner(ABC):
         self._initial_priorities: InitialPriorities | None = None
         self._relabeller: Relabeller | None = None
         self._has_env_failed = False
+        self._returns = RunningReturns(settings.gamma) if settings.tracks_returns and not evaluates else None
 
         self._rng = np.random.default_rng(seed)
         # Each env adds its index to the env seed, and the sum must still fit in 31 bits.
@@ -129,6 +131,7 @@ class BaseRunner(ABC):
             episodes=recording.episodes,
             priorities=priorities,
             obs_stats=obs_stats,
+            return_stats=self._returns.add(records, env_indices) if self._returns else None,
             ended_at=time.time(),
             episode_metrics=episode_metrics,
             steps_held=self._relabeller.steps_held if self._relabeller else 0,

@@ -47,7 +47,8 @@ def _algorithm_tables() -> Iterator[str]:
     keys: dict[str, dict[str, _Key]] = defaultdict(dict)  # By the key's name, and then by the algorithm's.
     for run, settings_class in ALGORITHMS.items():
         for key in _keys_in(settings_class.model_validate({})):
-            keys[key.name][run] = key
+            if settings_class.supports(key.name.strip("`")):
+                keys[key.name][run] = key
     rows_by_title: dict[str, list[Row]] = defaultdict(list)
     for name, by_run in keys.items():
         title = "Every algorithm" if len(by_run) == len(ALGORITHMS) else ", ".join(by_run)

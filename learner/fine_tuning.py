@@ -11,7 +11,7 @@ from headrace.core.specs import Specs
 from headrace.learner.algorithms.base import build_algorithm
 from headrace.learner.compile_cache import keep_compiled_code
 from headrace.learner.devices import inference_device, place_learner
-from headrace.learner.fused import FusedUpdate
+from headrace.learner.fused import POLICY_METRICS, FusedUpdate
 from headrace.learner.trees import from_arrays, to_arrays
 from headrace.learner.types import PyTree
 
@@ -33,12 +33,13 @@ def state_with_networks(
 
     def is_left_out(path: jax.tree_util.KeyPath, node: PyTree) -> bool:
         field = jax.tree_util.keystr(path[:1], simple=True)
-        return _is_optimiser_state(node) or field.endswith("moments") or field in fresh_fields
+        return _is_optimiser_state(node) or field.endswith("moments") or field in (POLICY_METRICS, *fresh_fields)
 
     networks = {
         "algorithm": jax.tree.map_with_path(
             lambda path, node: None if is_left_out(path, node) else node, fresh.algorithm, is_leaf=_is_optimiser_state
-        )
+        ),
+        "reward_scale": fresh.reward_scale,
     }
     names = to_arrays(networks).keys()
     taken = from_arrays(networks, {name: array for name, array in saved.items() if name in names})

@@ -25,6 +25,8 @@ from headrace.learner.types import Metrics, PRNGKey, PyTree
 _AUGMENTATION_KEY_INDEX = 1 << 30
 # Up to this many numbers, optimising the code that initialises the state takes far longer than running it as it is.
 _MAX_UNOPTIMISED_STATE_SIZE = 1 << 21
+# The field of an algorithm's state in which a delayed actor keeps its last metrics. It holds nothing that is learned.
+POLICY_METRICS = "policy_metrics"
 
 # A count or an index: a NumPy scalar on the host, and a traced array inside a jitted function.
 _Uint32: TypeAlias = np.uint32 | jax.Array
@@ -36,6 +38,7 @@ class TrainState(NamedTuple):
     algorithm: PyTree  # what the algorithm's `init` and `update` return
     key: PRNGKey  # never changes; an update's own key is this one with the update's number folded in
     updates: jax.Array
+    reward_scale: np.float32 | jax.Array | None = None  # with `scale_rewards`, what the last update divided them by
 
 
 class Inputs(NamedTuple):
@@ -46,6 +49,7 @@ class Inputs(NamedTuple):
     normaliser: Normaliser | None
     # The learning rates by config key, once one has changed. Until then they are constants of the compiled update.
     rates: Mapping[str, np.float32 | jax.Array] | None = None
+    reward_scale: np.float32 | jax.Array | None = None  # a new one for the state
 
 
 class UpdateOutput(NamedTuple):
@@ -121,7 +125,8 @@ class FusedUpdate:
     def _init(self, key: PRNGKey) -> TrainState:
         # Under jit each output gets a buffer of its own, as donation needs, even if `init` returns one array twice.
         init_key, key = jax.random.split(key)
-        return TrainState(self._algorithm.init(init_key), key, jnp.uint32(0))
+        reward_scale = jnp.float32(1) if self._settings.tracks_returns else None
+        return TrainState(self._algorithm.init(init_key), key, jnp.uint32(0), reward_scale)
 
     def _run_in_loop(self, state: TrainState, inputs: Inputs, count: _Uint32) -> tuple[TrainState, UpdateOutput]:
         carry = _Carry(state, *self._zero_outputs(inputs))
@@ -175,6 +180,9 @@ class FusedUpdate:
         is_demonstration = np.arange(len(transitions.reward)) < settings.demonstrations_per_batch
         batch = batch._replace(is_demonstration=is_demonstration)
         batch = self._augment(batch, jax.random.fold_in(key, _AUGMENTATION_KEY_INDEX))
+        reward_scale = state.reward_scale if inputs.reward_scale is None else inputs.reward_scale
+        if reward_scale is not None:
+            batch = batch._replace(reward=batch.reward / reward_scale)
         clock = Clock(updates, inputs.env_steps)  # type: ignore[arg-type]  # it is a JAX array once traced
         algorithm = self._algorithm
         if inputs.rates is not None:
@@ -183,12 +191,22 @@ class FusedUpdate:
                 algorithm = build_algorithm(settings.model_copy(update=inputs.rates), self._specs)
         with computing_in(settings.compute_dtype):
             algorithm_state, priorities, metrics = algorithm.update(state.algorithm, batch, key, clock)
-        return TrainState(algorithm_state, state.key, updates), priorities, metrics
+        if reward_scale is not None:
+            metrics = _with_reward_scale(metrics, reward_scale)
+        return TrainState(algorithm_state, state.key, updates, reward_scale), priorities, metrics
 
     def _output(self, carry: _Carry) -> UpdateOutput:
         leaves = jax.tree.leaves(self._algorithm.weights(carry.state.algorithm))
         weights = jnp.concatenate([leaf.ravel() for leaf in leaves], dtype=jnp.float32)
         return UpdateOutput(weights, carry.priorities.ravel(), carry.metric_sums)
+
+
+def _with_reward_scale(metrics: Metrics, reward_scale: np.float32 | jax.Array) -> Metrics:
+    """Returns the metrics with the scale among them, and with the mean Q-value in the units of the env's rewards."""
+    metrics = metrics | {"reward_scale": jnp.asarray(reward_scale)}
+    if "q_mean" in metrics:
+        metrics["q_mean"] *= reward_scale
+    return metrics
 
 
 def _platforms(array: jax.Array) -> list[str]:

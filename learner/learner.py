@@ -16,6 +16,7 @@ import numpy as np
 from headrace.configs.schema.common import Settings
 from headrace.core.messages import LARGE_WEIGHTS_BYTES, Block, LearnerResult, TrainRequest, WeightLayout, Weights
 from headrace.core.return_bounds import ReturnBounds, bounds_of
+from headrace.core.return_stats import ReturnStats
 from headrace.core.schedules import Rates, Schedule, value_at
 from headrace.core.specs import Specs
 from headrace.errors import RunError
@@ -24,7 +25,7 @@ from headrace.learner.batches import blank_block, blank_normaliser, for_device, 
 from headrace.learner.compile_cache import keep_compiled_code
 from headrace.learner.devices import place_learner
 from headrace.learner.feed import ReadAhead
-from headrace.learner.fused import FusedUpdate, Inputs, UpdateOutput
+from headrace.learner.fused import POLICY_METRICS, FusedUpdate, Inputs, UpdateOutput
 from headrace.learner.trees import from_arrays, layout_of, to_arrays
 
 # The device goes on while this many results wait to be sent. Large weights may take as long as several blocks.
@@ -44,6 +45,7 @@ class BlockInfo(NamedTuple):
     transfer_s: float
     transferred_at: float
     return_bounds: ReturnBounds | None
+    return_stats: ReturnStats
 
 
 class DeviceBlock(NamedTuple):
@@ -83,6 +85,7 @@ class Learner:
         self.placement = place_learner(settings)
         self.algorithm = build_algorithm(settings, specs)
         self.updates = 0
+        self._settings = settings
         self._specs = specs
         self._gamma = settings.gamma
         self._prioritized = settings.replay_buffer_config.prioritized
@@ -163,6 +166,7 @@ class Learner:
             transfer_s=clock() - began,
             transferred_at=time.time(),
             return_bounds=bounds,
+            return_stats=request.return_stats or ReturnStats(),
         )
         return DeviceBlock(block, info)
 
@@ -171,6 +175,8 @@ class Learner:
         info = device_block.info
         started_at = time.perf_counter()
         inputs = Inputs(device_block.block, np.float32(info.env_steps), info.normaliser)
+        if self._settings.tracks_returns:
+            inputs = inputs._replace(reward_scale=np.float32(self._settings.reward_scale(info.return_stats)))
         if self._rates is not None:
             rates = {key: np.float32(value_at(info.env_steps, schedule)) for key, schedule in self._rates.items()}
             inputs = inputs._replace(rates=rates)
@@ -192,7 +198,7 @@ class Learner:
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         """Replaces the state by the `learner` part of a snapshot."""
-        restored = jax.device_put(from_arrays(self.state, arrays), self.placement.state)
+        restored = jax.device_put(from_arrays(self.state, self._with_own_metrics(arrays)), self.placement.state)
         # On a CPU the arrays still share NumPy's memory, which cannot be donated to an update, so they are copied.
         self.state = jax.tree.map(jax.numpy.copy, restored)
         self.updates = int(self.state.updates)
@@ -200,6 +206,15 @@ class Learner:
     def weight_layout(self) -> WeightLayout:
         """Returns the name, shape and dtype of each array in the flat vector of weights that runners get."""
         return layout_of(self.algorithm.weights(self.state.algorithm))
+
+    def _with_own_metrics(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Adds or removes a delayed actor's last metrics, so that a resumed run may change `policy_delay`."""
+        state = self.state.algorithm
+        prefix = f"algorithm/{POLICY_METRICS}/"
+        if hasattr(state, POLICY_METRICS):
+            return to_arrays({"algorithm": {POLICY_METRICS: getattr(state, POLICY_METRICS)}}) | arrays
+        names = {name for name, _, _ in layout_of(self.state)}
+        return {name: array for name, array in arrays.items() if name in names or not name.startswith(prefix)}
 
     def _finish(self, pending: PendingUpdate) -> FinishedUpdate:
         """Waits for a block's updates, and times them."""

@@ -41,6 +41,7 @@ class PolicyQueries:
         self._critics_field: str | None = getattr(self._algorithm, "critics_field", None)
         self._critic_arrays: Arrays = {}
         self._why_no_critics = ""
+        self._reward_scale = 1.0  # what the critics' rewards were divided by
         self._normaliser: np.ndarray | None = None
         self._device = inference_device()
 
@@ -62,7 +63,9 @@ class PolicyQueries:
         self._critic_arrays = _under(self._critics_field, arrays)
         if not self._critic_arrays:
             try:
-                self._critic_arrays = _under(f"algorithm/{self._critics_field}", read_learner())
+                learner = read_learner()
+                self._critic_arrays = _under(f"algorithm/{self._critics_field}", learner)
+                self._reward_scale = float(learner.get("reward_scale", 1.0))
             except InputError as error:
                 self._why_no_critics = str(error)
 
@@ -86,7 +89,7 @@ class PolicyQueries:
         """Returns the Q-values of continuous actions, [batch], or of all discrete ones, with -inf for illegal ones."""
         self.check_has_values()
         weights = self._critics if self._critics_field else self._weights
-        return np.array(self._action_values(weights, self._normaliser, tuple(obs), actions))
+        return self._reward_scale * np.array(self._action_values(weights, self._normaliser, tuple(obs), actions))
 
     @cached_property
     def _state_shapes(self) -> PyTree:

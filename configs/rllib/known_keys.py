@@ -96,7 +96,7 @@ WITHOUT_EFFECT: dict[str, str] = {
         framework framework_str use_pytorch eager *eager_* *tf_session_args torch_* _torch_* _tf_* enable_tf1_*
         simple_optimizer export_native_model_files""",
     "a network always ends in a linear layer": "model.no_final_linear",
-    "only the critics of SAC, TQC and CrossQ have a fusion network": """
+    "only the critics of SAC and its variants have a fusion network": """
         model.fusionnet_hiddens model.fusionnet_activation""",
     "time limits always bootstrap": "soft_horizon no_done_at_end",
     "actions are always within their bounds": "clip_actions",

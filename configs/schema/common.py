@@ -1,5 +1,6 @@
 """Defines `Settings`, the base class of every algorithm's validated config."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -15,6 +16,7 @@ from headrace.configs.schema.shared_keys import SharedKeys
 from headrace.core.imports import is_import_path
 
 if TYPE_CHECKING:
+    from headrace.core.return_stats import ReturnStats
     from headrace.core.schedules import Rates
     from headrace.core.specs import LeafSpec, Specs
 
@@ -32,6 +34,7 @@ class Settings(SharedKeys):
     action_kinds: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
     imported: ClassVar[bool] = True  # False for a user's algorithm that was not imported, whose own keys are unknown.
     ape_x: ClassVar[bool] = False
+    unsupported_keys: ClassVar[str] = ""  # An actor-critic refuses these inherited keys, unless at their defaults.
 
     # The rules that an algorithm overrides. Where two rules name one key, the first gives the notice its reason.
 
@@ -62,6 +65,14 @@ class Settings(SharedKeys):
     def declare_networks(self, counter: SizeCounter) -> None:
         """Adds the algorithm's layers to the counter, so that the driver can estimate their memory without JAX."""
 
+    @property
+    def tracks_returns(self) -> bool:
+        """Whether env runners report the running return, so that the learner can divide rewards by `reward_scale`."""
+        return False
+
+    def reward_scale(self, stats: "ReturnStats") -> float:
+        return 1.0
+
     def policy_leaves(self, specs: "Specs") -> list[int]:
         """Returns the indices of the observation's leaves that the policy needs in order to act."""
         return list(range(len(specs.leaves)))
@@ -85,6 +96,16 @@ class Settings(SharedKeys):
     def is_size_key(cls, key: str) -> bool:
         """Returns whether a dotted key can make the learner need much memory."""
         return any(fnmatchcase(key, pattern) for pattern in cls.declared_keys("size_keys", "width_keys"))
+
+    @classmethod
+    def supports(cls, key: str) -> bool:
+        """Returns false for a key in `unsupported_keys`, unless a subclass has declared it again."""
+        for base in cls.__mro__:
+            if key in vars(base).get("unsupported_keys", "").split():
+                return False
+            if key in inspect.get_annotations(base):
+                break
+        return True
 
     @property
     def configured_layer_widths(self) -> list[int]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.core.return_bounds import ReturnBounds
+from headrace.core.return_stats import ReturnStats
 from headrace.core.running_stats import RunningMeanStd
 
 # Weights above this size leave the learner only when an env runner is due, and on Ray go through the object store.
@@ -51,6 +52,7 @@ class Fragment(NamedTuple):
     version_ahead: int = 0  # of the weights that those were made with
     steps_held: int = 0  # that the runner has made so far, and holds back for hindsight until their episodes end
     agent_steps: int = 0  # of a multi-agent env
+    return_stats: ReturnStats | None = None  # of these steps, with `scale_rewards`
 
     def after(self, ahead: "Fragment") -> "Fragment":
         """Returns this fragment with the steps that the runner made ahead of its request in front."""
@@ -65,6 +67,7 @@ class Fragment(NamedTuple):
             episodes=ahead.episodes + self.episodes,
             priorities=priorities,
             obs_stats=ahead.obs_stats.merged(self.obs_stats) if ahead.obs_stats and self.obs_stats else None,
+            return_stats=ahead.return_stats.merged(self.return_stats) if ahead.return_stats else None,
             env_s=ahead.env_s + self.env_s,
             inference_s=ahead.inference_s + self.inference_s,
             episode_metrics=[*ahead.episode_metrics, *self.episode_metrics],
@@ -188,6 +191,7 @@ class TrainRequest(NamedTuple):
     normaliser: np.ndarray | None = None
     beta: float = 0.0  # the exponent of the importance weights
     wants_weights: bool = True  # false while no env runner is due for large weights
+    return_stats: ReturnStats | None = None  # of the run's steps so far, with `scale_rewards`
 
 
 class LearnerResult(NamedTuple):

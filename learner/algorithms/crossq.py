@@ -11,7 +11,7 @@ The actor and the temperature learn as in SAC, but once in `policy_delay` update
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,11 @@ from headrace.configs.schema.algorithms.sac import CrossQSettings
 from headrace.core.messages import TrainBatch
 from headrace.core.specs import Specs
 from headrace.learner.algorithms import losses, sac
-from headrace.learner.algorithms.actor_critic import huber_threshold
-from headrace.learner.algorithms.base import Clock
+from headrace.learner.algorithms.actor_critic import huber_threshold, joined_batches
 from headrace.learner.algorithms.optimizer import OptimizerFactory
-from headrace.learner.algorithms.sac import SAC, CriticLossOutput, alpha_of, squashed_sample
+from headrace.learner.algorithms.sac import SAC, CriticLossOutput, first_policy_metrics
 from headrace.learner.networks.batch_renorm import RenormalisedBody
-from headrace.learner.types import Metrics, Observation, OptState, PRNGKey, Variables
+from headrace.learner.types import Metrics, OptState, PRNGKey, Variables
 
 
 class State(NamedTuple):
@@ -55,39 +54,22 @@ class CrossQ(SAC):
         )
         super().__init__(settings, specs, make_body, settings.adam_beta1, make_optimizer=make_optimizer)
 
-    def init(self, key: PRNGKey) -> State:  # type: ignore[override]
+    def init(self, key: PRNGKey) -> State:
         sac_state = super().init(key)
-        metrics = {"actor_loss": jnp.float32(0), "alpha": alpha_of(sac_state), "entropy": jnp.float32(0)}
-        fields: dict[str, Any] = sac_state._asdict() | {"target_critics": None}
-        return State(**fields, policy_metrics=metrics)
+        changes = {"target_critics": None, "policy_metrics": first_policy_metrics(sac_state)}
+        return State(**sac_state._asdict() | changes)
 
     def critic_loss(
         self, critics: Variables, state: sac.State, batch: TrainBatch, key_tp1: PRNGKey, key: PRNGKey
     ) -> CriticLossOutput:
-        action_tp1, log_prob_tp1 = squashed_sample(self.actor(state.actor, batch.next_obs), key_tp1)
+        action_tp1, log_prob_tp1 = self.sample(self.actor(state.actor, batch.next_obs), key_tp1)
         # Both halves go through one pass, so that the policy's actions are normalised as the stored ones are.
-        joint_obs, joint_action = jax.tree.map(
-            lambda *halves: jnp.concatenate(halves), (batch.obs, batch.action), (batch.next_obs, action_tp1)
-        )
+        joint_obs, joint_action = joined_batches((batch.obs, batch.action), (batch.next_obs, action_tp1))
         joint_q, network_state = self.q_values(critics, joint_obs, joint_action, key)
         q_t, q_tp1 = jnp.split(joint_q, 2, axis=1)
-        soft_q_tp1 = losses.soft_q(q_tp1.min(axis=0), alpha_of(state), log_prob_tp1)
+        soft_q_tp1 = losses.soft_q(q_tp1.min(axis=0), self.backup_alpha(state), log_prob_tp1)
         target_t = jax.lax.stop_gradient(losses.td_target(batch.reward, batch.discount, soft_q_tp1))
         td_errors = q_t - target_t
         loss = losses.critic_loss(td_errors, batch.weight, huber_threshold(self.settings))
         priorities = jnp.abs(td_errors).mean(axis=0)
         return loss, (network_state, (priorities, q_t.mean()))
-
-    def improve_policy(
-        self, state: Any, obs: Observation, key_t: PRNGKey, key: PRNGKey, clock: Clock
-    ) -> tuple[Any, Metrics]:
-        """Takes SAC's steps on the actor and the temperature if they are due. `state` is this module's `State`."""
-
-        def step_policy() -> State:
-            improved: Any
-            improved, metrics = SAC.improve_policy(self, state, obs, key_t, key, clock)
-            return improved._replace(policy_metrics=metrics)
-
-        policy_is_due = clock.updates % self.settings.policy_delay == 0
-        new_state = jax.lax.cond(policy_is_due, step_policy, lambda: state)
-        return new_state, new_state.policy_metrics

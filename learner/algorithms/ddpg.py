@@ -4,7 +4,7 @@ DDPG: Lillicrap et al., 2016, "Continuous control with deep reinforcement learni
 TD3: Fujimoto, van Hoof and Meger, 2018, "Addressing Function Approximation Error in Actor-Critic Methods".
 
     a'          = mu_target(s'), plus clipped Gaussian noise with `smooth_target_policy`
-    y           = r + d min_i Q_target_i(s', a')
+    y           = r + d min_i Q_target_i(s', a')            over a random subset with `num_target_critics`
     critic loss = sum_i mean(w (Q_i(s, a) - y)^2 / 2) + L2 penalty
     actor loss  = -mean(Q_1(s, mu(s))) + L2 penalty             once in `policy_delay` updates
 
@@ -25,8 +25,11 @@ from headrace.learner.algorithms import losses
 from headrace.learner.algorithms.actor_critic import (
     PolicyWeights,
     adam_factory,
+    critic_body,
+    dropout_key,
     huber_threshold,
     policy_weights,
+    target_subset,
     with_shared_encoder,
 )
 from headrace.learner.algorithms.base import Clock
@@ -34,7 +37,7 @@ from headrace.learner.algorithms.optimizer import LossOutput, OptimizerFactory, 
 from headrace.learner.networks.actor_critic import Actor, Critics
 from headrace.learner.networks.encoders import Body, blank_observation
 from headrace.learner.networks.initializers import LayerInit
-from headrace.learner.networks.layers import ModuleFactory, Network
+from headrace.learner.networks.layers import ModuleFactory, Network, apply_network
 from headrace.learner.types import Metrics, Observation, OptState, PRNGKey, Variables
 
 
@@ -72,13 +75,13 @@ class DDPG:
         self.specs = specs
         actor_model, critic_model = _network_settings(settings)
         shared_encoder = critic_model if settings.model.share_encoder else None
-        num_critics = 2 if settings.twin_q else 1
         head_init = LayerInit.of(settings.model, "post_fcnet")
         self.actor = Network(
             Actor(specs, actor_model, specs.action.size, shared_encoder, make_body, settings.actor_obs_keys, head_init)
         )
+        make_critic_body = critic_body(settings, make_body)
         self.critics = Network(
-            Critics(specs, critic_model, num_critics, make_body=make_body, obs_keys=settings.critic_obs_keys)
+            Critics(specs, critic_model, settings.critic_count, 1, make_critic_body, settings.critic_obs_keys)
         )
         make_optimizer = make_optimizer or adam_factory(settings)
         self.actor_optimizer = make_optimizer(settings.actor_lr)
@@ -88,7 +91,9 @@ class DDPG:
         actor_key, critic_key = jax.random.split(key)
         obs = blank_observation(self.specs, self.settings.frame_stack)
         critics = self.critics.init(critic_key, obs, jnp.zeros((1, self.specs.action.size)))
-        actor = with_shared_encoder(self.actor.init(actor_key, obs), critics, self.settings)
+        critics = self.critic_optimizer.projected(critics)
+        actor = self.actor_optimizer.projected(self.actor.init(actor_key, obs))
+        actor = with_shared_encoder(actor, critics, self.settings)
         return State(
             actor=actor,
             critics=critics,
@@ -169,8 +174,10 @@ class DDPG:
         return self.critics(critics, obs, action)[..., 0].min(axis=0)
 
     def target(self, actor: Variables, critics: Variables, batch: TrainBatch, key: PRNGKey | None) -> jax.Array:
-        """Returns each transition's target by these networks. Without a key, the next action gets no noise."""
-        q_tp1 = self.critics(critics, batch.next_obs, self.target_action(actor, batch, key))[..., 0]
+        """Returns each transition's target by these networks. Without a key, nothing in it is random."""
+        inputs = (batch.next_obs, self.target_action(actor, batch, key))
+        outputs_tp1, _ = apply_network(self.critics, critics, *inputs, training_key=dropout_key(self.settings, key))
+        q_tp1 = target_subset(outputs_tp1[..., 0], self.settings, key)
         return losses.clipped_double_q_target(batch.reward, batch.discount, q_tp1)
 
     def target_action(self, actor: Variables, batch: TrainBatch, key: PRNGKey | None) -> jax.Array:

@@ -21,7 +21,7 @@ from headrace.configs.schema.algorithms.offline import CQLSettings
 from headrace.core.messages import TrainBatch
 from headrace.core.specs import Specs
 from headrace.learner.algorithms import losses, offline_losses
-from headrace.learner.algorithms.actor_critic import PolicyWeights, adam_factory, huber_threshold
+from headrace.learner.algorithms.actor_critic import PolicyWeights, adam_factory, critic_body, huber_threshold
 from headrace.learner.algorithms.base import Clock
 from headrace.learner.algorithms.conservative import PenaltyWeight
 from headrace.learner.algorithms.discrete_actions import legal_only, select_by_action
@@ -51,8 +51,10 @@ class DiscreteCQL:
         self.settings = settings
         self.specs = specs
         model = with_model(settings.q_model_config, settings)
-        num_critics = 2 if settings.twin_q else 1
-        self.critics = Network(Critics(specs, model, num_critics, specs.action.size, obs_keys=settings.critic_obs_keys))
+        make_body = critic_body(settings)
+        self.critics = Network(
+            Critics(specs, model, settings.critic_count, specs.action.size, make_body, settings.critic_obs_keys)
+        )
         make_optimizer = adam_factory(settings)
         self.critic_optimizer = make_optimizer(settings.critic_lr)
         self.penalty_weight = PenaltyWeight(settings, specs, make_optimizer)

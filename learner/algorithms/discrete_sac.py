@@ -12,9 +12,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from headrace.learner.algorithms.actor_critic import PolicyWeights
+from headrace.learner.algorithms.actor_critic import PolicyWeights, dropout_key
 from headrace.learner.algorithms.discrete_actions import legal_actions, legal_only, select_by_action
-from headrace.learner.algorithms.sac import SAC
+from headrace.learner.algorithms.sac import SAC, CombineCritics
 from headrace.learner.networks.layers import apply_network
 from headrace.learner.types import NetworkState, Observation, PRNGKey, Variables
 
@@ -45,14 +45,14 @@ class DiscreteSAC(SAC):
         outputs, network_state = apply_network(self.critics, critics, obs, None, training_key=key)
         return jnp.stack([select_by_action(q, action) for q in outputs]), network_state
 
-    def value_and_entropy(
-        self, policy: jax.Array, critics: Variables, obs: Observation, key: PRNGKey
+    def combined_value_and_entropy(
+        self, policy: jax.Array, critics: Variables, obs: Observation, key: PRNGKey, combine: CombineCritics
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the policy's expected Q-value and its entropy, both exact."""
         log_probs = nn.log_softmax(legal_only(policy, obs, self.specs))
         probs = jnp.exp(log_probs)
-        q = self.critics(critics, obs, None).min(axis=0)
-        value = (probs * q).sum(axis=-1)
+        q, _ = apply_network(self.critics, critics, obs, None, training_key=dropout_key(self.settings, key))
+        value = (probs * combine(q)).sum(axis=-1)
         entropy = -(probs * jnp.where(probs > 0, log_probs, 0)).sum(axis=-1)
         return value, entropy
 

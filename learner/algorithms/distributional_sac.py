@@ -7,7 +7,8 @@ import jax
 
 from headrace.core.messages import TrainBatch
 from headrace.learner.algorithms import losses
-from headrace.learner.algorithms.sac import SAC, CriticLossOutput, State, alpha_of, squashed_sample
+from headrace.learner.algorithms.actor_critic import dropout_key
+from headrace.learner.algorithms.sac import SAC, CriticLossOutput, State
 from headrace.learner.networks.layers import apply_network
 from headrace.learner.types import NetworkState, Observation, PRNGKey, PyTree, Variables
 
@@ -49,17 +50,21 @@ class DistributionalSAC(SAC):
     def critic_loss(
         self, critics: Variables, state: State, batch: TrainBatch, key_tp1: PRNGKey, key: PRNGKey
     ) -> CriticLossOutput:
-        action_tp1, log_prob_tp1 = squashed_sample(self.actor(state.actor, batch.next_obs), key_tp1)
-
-        def backup(atoms_tp1: jax.Array) -> jax.Array:
-            soft_atoms_tp1 = losses.soft_q(atoms_tp1, alpha_of(state), log_prob_tp1[:, None])
-            return losses.distributional_td_target(batch.reward, batch.discount, soft_atoms_tp1)
-
-        outputs_tp1 = self.critics(state.target_critics, batch.next_obs, action_tp1)
-        target = self.critic_head.target(outputs_tp1, backup)
+        action_tp1, log_prob_tp1 = self.sample(self.actor(state.actor, batch.next_obs), key_tp1)
+        outputs_tp1 = self._outputs(state.target_critics, batch.next_obs, action_tp1, key_tp1)
+        target = self.critic_head.target(outputs_tp1, self.backup(state, batch, log_prob_tp1))
         outputs_t, network_state = self.critics.train(critics, batch.obs, batch.action, key=key)
         loss, priorities, q_mean = self.critic_head.loss(outputs_t, target, batch.weight)
         return loss, (network_state, (priorities, q_mean))
+
+    def backup(self, state: State, batch: TrainBatch, log_prob_tp1: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """Returns the function that applies the soft Bellman equation to atoms of the next return, [batch, n]."""
+
+        def backed_up(atoms_tp1: jax.Array) -> jax.Array:
+            soft_atoms_tp1 = losses.soft_q(atoms_tp1, self.backup_alpha(state), log_prob_tp1[:, None])
+            return losses.distributional_td_target(batch.reward, batch.discount, soft_atoms_tp1)
+
+        return backed_up
 
     def action_values(self, critics: Variables, obs: Observation, action: jax.Array) -> jax.Array:
         """Returns the value that the actor maximises, [batch]."""
@@ -74,5 +79,10 @@ class DistributionalSAC(SAC):
     def value_and_entropy(
         self, policy: jax.Array, critics: Variables, obs: Observation, key: PRNGKey
     ) -> tuple[jax.Array, jax.Array]:
-        action, log_prob = squashed_sample(policy, key)
-        return self.critic_head.policy_value(self.critics(critics, obs, action)), -log_prob
+        action, log_prob = self.sample(policy, key)
+        return self.critic_head.policy_value(self._outputs(critics, obs, action, key)), -log_prob
+
+    def _outputs(self, critics: Variables, obs: Observation, action: jax.Array, key: PRNGKey) -> jax.Array:
+        """Returns the critics' outputs outside their own loss, with dropout if they have any."""
+        outputs, _ = apply_network(self.critics, critics, obs, action, training_key=dropout_key(self.settings, key))
+        return outputs

@@ -26,6 +26,7 @@ from headrace.learner.algorithms import losses, offline_losses
 from headrace.learner.algorithms.actor_critic import (
     PolicyWeights,
     adam_factory,
+    critic_body,
     huber_threshold,
     policy_weights,
     with_shared_encoder,
@@ -65,13 +66,13 @@ class IQL:
         actor_model = with_model(settings.policy_model_config, settings)
         critic_model = with_model(settings.q_model_config, settings)
         shared_encoder = critic_model if settings.model.share_encoder else None
-        num_critics = 2 if settings.twin_q else 1
+        make_body = critic_body(settings)
         critic_outputs = specs.action.size if self._is_discrete else 1
         self.actor = Network(
             Actor(specs, actor_model, specs.action.size, shared_encoder, obs_keys=settings.actor_obs_keys)
         )
         self.critics = Network(
-            Critics(specs, critic_model, num_critics, critic_outputs, obs_keys=settings.critic_obs_keys)
+            Critics(specs, critic_model, settings.critic_count, critic_outputs, make_body, settings.critic_obs_keys)
         )
         self.value = Network(Critics(specs, critic_model, count=1, obs_keys=settings.critic_obs_keys))
         make_optimizer = make_optimizer or adam_factory(settings)

@@ -36,6 +36,14 @@ class Optimizer:
         """Returns the optimiser's initial state for a network with these variables."""
         return self._direction.init(variables["params"])
 
+    def project(self, params: Params) -> Params:
+        """Returns the nearest weights that are allowed. All are, unless a subclass constrains them."""
+        return params
+
+    def projected(self, variables: Variables) -> Variables:
+        """Returns a network's first variables with their weights projected, as they will be after every step."""
+        return variables | {"params": self.project(variables["params"])}
+
     def minimise(
         self, loss_of: Callable[[Variables], LossOutput[Aux]], variables: Variables, moments: OptState, clock: Clock
     ) -> tuple[Variables, OptState, jax.Array, Aux]:
@@ -53,7 +61,7 @@ class Optimizer:
         grads, _ = self._clip.update(grads, optax.EmptyState())
         direction, opt_state = self._direction.update(grads, moments, params)
         params = jax.tree.map(lambda value, change: value - rate * change, params, direction)
-        return variables | network_state | {"params": params}, opt_state, loss, aux
+        return variables | network_state | {"params": self.project(params)}, opt_state, loss, aux
 
     def _learning_rate(self, clock: Clock) -> jax.Array | float:
         env_steps, rates = zip(*self._schedule, strict=True)

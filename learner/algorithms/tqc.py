@@ -70,8 +70,3 @@ class TQC(DistributionalSAC):
     @property
     def critic_head(self) -> TruncatedQuantileHead:
         return TruncatedQuantileHead(self.settings.num_quantiles, self.settings.top_quantiles_to_drop_per_critic)
-
-    def sizes(self) -> tuple[int, int, int]:
-        actor_outputs, _, num_quantiles = super().sizes()
-        num_critics = self.settings.num_critics if self.settings.twin_q else 1
-        return actor_outputs, num_critics, num_quantiles

@@ -12,7 +12,7 @@ from making import plan_for, random_request
 pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
 
-@pytest.mark.parametrize("run", ["DQN", "SAC", "TD3", "TQC", "CrossQ"])
+@pytest.mark.parametrize("run", ["DQN", "SAC", "TD3", "TQC", "CrossQ", "XQC", "FlashSAC"])
 def test_the_gpu_learns_what_the_cpu_does(run):
     plans = plan_for(run, num_gpus=1), plan_for(run, num_gpus=0)
     on_gpu, on_cpu = (plan.make_learner().train(random_request(plan, 4)) for plan in plans)

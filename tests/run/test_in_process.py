@@ -113,6 +113,8 @@ def test_time_limits_bootstrap_and_terminations_do_not(run, ending, length, valu
     continuous = run in (*SOFT, *DETERMINISTIC)
     rates = {"critic_lr": 0.01, "tau": 0.1} if continuous else {"lr": 0.01}
     rates |= {"initial_alpha": 0} if run in SOFT else {}
+    if run in ("XQC", "FlashSAC"):  # Episodes this short have running returns far below their values.
+        rates |= {"v_min": 0, "v_max": 20, "critic_lr": 0.03}
     env = {"ending": ending, "length": length, "continuous": continuous}
     config = experiment(run, "ledger:Constant", 600, env_config=env, gamma=0.9, training_intensity=32, **rates)
     config["config"]["target_network_update_freq"] = 0 if continuous else 128 if run == "APEX" else 4

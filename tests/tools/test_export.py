@@ -45,6 +45,7 @@ CASES = [
     ),
     ("TQC", spaces.Box(-1, 1, (2, 2)), spaces.Box(2, 3, (), np.float64), {"frame_stack": 3}),
     ("CrossQ", FAR, WIDE, FILTER),
+    ("FlashSAC", FAR, WIDE, FILTER),
 ]
 IMPALA = {"impala_channels": [2], "impala_spectral_norm": True, "impala_pool_size": 4, "fcnet_hiddens": [8]}
 BTR = {"num_quantiles": 3, "implicit_quantiles": True, "munchausen": True, "noisy": True, "model": IMPALA}

@@ -1,15 +1,18 @@
 """Defines the keys and rules that the SAC and DDPG families share."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
 
 from headrace.configs.networks.obs_keys import is_seen, keys_leading_to, seen_leaves
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.rules import Conflict, Inactive, under
 from headrace.configs.schema.sections import CONV_KEYS, AtariSettings, EncoderSettings
-from headrace.configs.schema.values import Count, DictKeys, Positive, PositiveCount, Rate
+from headrace.configs.schema.values import Count, DictKeys, NonNegative, Positive, PositiveCount, Rate
 
 if TYPE_CHECKING:
+    from headrace.core.return_stats import ReturnStats
     from headrace.core.specs import LeafSpec, Specs
 
 
@@ -25,7 +28,8 @@ class ActorCriticModelSettings(AtariSettings, EncoderSettings):
 class ActorCriticSettings(Settings):
     """The keys and rules of every algorithm that has an actor and critics."""
 
-    shape_keys = "twin_q actor_obs_keys critic_obs_keys"
+    shape_keys = "twin_q num_critics critic_layer_norm actor_obs_keys critic_obs_keys scale_rewards"
+    size_keys = "num_critics"
 
     train_batch_size: PositiveCount = 256
     num_steps_sampled_before_learning_starts: Count = 1500
@@ -38,7 +42,21 @@ class ActorCriticSettings(Settings):
     critic_lr: Rate = 1e-3
     """The critics' learning rate. It may be a schedule, as for `actor_lr`."""
     twin_q: bool = False
-    """Whether to train two critics and use the lower of their values (clipped double Q-learning)."""
+    """Whether to train two critics, or `num_critics`, and use the lowest value (clipped double Q-learning)."""
+    num_critics: PositiveCount = 2
+    """The number of critics. With `twin_q: false` there is only one."""
+    num_target_critics: PositiveCount | None = None
+    """If set, each update's target takes the lowest value of only this many critics, drawn at random, as in REDQ."""
+    critic_layer_norm: bool = False
+    """Whether each of the critics' hidden layers has layer normalisation before its activation."""
+    critic_dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
+    """The dropout rate in each of the critics' hidden layers. As in DroQ, it applies to the target critics too."""
+    policy_delay: PositiveCount = 1
+    """The number of critic updates for each update of the actor."""
+    scale_rewards: bool = False
+    """Whether the learner divides rewards by the standard deviation of the running discounted return."""
+    max_scaled_return: Positive | None = None
+    """If set, `scale_rewards` divides by at least so much that the largest running return so far becomes this."""
     use_huber: bool = False
     """Whether the critics use the Huber loss instead of half the squared error. The Huber loss undervalues rare, large
     rewards."""
@@ -50,8 +68,37 @@ class ActorCriticSettings(Settings):
     critic_obs_keys: DictKeys = None
     """The keys of a Dict observation that the critics see. If unset, they see all of them."""
 
+    @property
+    def critic_count(self) -> int:
+        """The number of critics that are built."""
+        return self.num_critics if self.twin_q else 1
+
+    @property
+    def tracks_returns(self) -> bool:
+        return self.scale_rewards
+
+    def reward_scale(self, stats: "ReturnStats") -> float:
+        return stats.reward_scale(self.max_scaled_return)
+
     def conflicting_keys(self) -> Iterator[Conflict]:
         yield from super().conflicting_keys()
+        for key, field in type(self).model_fields.items():
+            if not self.supports(key) and getattr(self, key) != field.default:
+                yield Conflict(key, f"is not supported by {self.run}. Remove the key.")
+        if (self.num_target_critics or 1) > self.critic_count:
+            yield Conflict(
+                "num_target_critics num_critics twin_q",
+                f"num_target_critics is {self.num_target_critics}, but the number of critics is {self.critic_count}. "
+                "Lower it, or set twin_q: true and raise num_critics.",
+            )
+        if self.scale_rewards and self.is_offline:
+            yield Conflict("scale_rewards", "needs env runners, and an offline run has none. Set it to false.")
+        if self.scale_rewards and self.replay_buffer_config.worker_side_prioritization:
+            yield Conflict(
+                "scale_rewards replay_buffer_config.worker_side_prioritization",
+                "scale_rewards cannot be used with worker_side_prioritization, since env runners do not know the "
+                "scale. Set one of them to false.",
+            )
         if self.model.share_encoder and self.actor_obs_keys != self.critic_obs_keys:
             yield Conflict(
                 "model.share_encoder actor_obs_keys critic_obs_keys",
@@ -74,6 +121,10 @@ class ActorCriticSettings(Settings):
     def inactive_keys(self) -> Iterator[Inactive]:
         if not self.use_huber:
             yield Inactive("huber_threshold", "without use_huber")
+        if not self.twin_q:
+            yield Inactive("num_critics num_target_critics", "with twin_q: false")
+        if not self.scale_rewards:
+            yield Inactive("max_scaled_return", "without scale_rewards")
 
     def inactive_network_keys_for(self, specs: "Specs") -> Iterator[Inactive]:
         has_image = any(leaf.image_axes and self._is_seen(leaf) for leaf in specs.leaves)

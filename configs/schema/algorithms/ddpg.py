@@ -35,8 +35,6 @@ class DDPGSettings(ActorCriticSettings):
     """The widths of each critic's hidden layers. The action is part of the first layer's input."""
     critic_hidden_activation: Activation = "relu"
     """The activation after each layer of `critic_hiddens`."""
-    policy_delay: PositiveCount = 1
-    """The number of critic updates for each update of the actor."""
     smooth_target_policy: bool = False
     """Whether to add clipped Gaussian noise to the action in the TD target (target policy smoothing)."""
     target_noise: NonNegative = 0.2
@@ -71,7 +69,7 @@ class DDPGSettings(ActorCriticSettings):
     def declare_networks(self, counter: SizeCounter) -> None:
         action_size = counter.specs.action.size
         critic_features = counter.add_encoder(self.model, self.critic_obs_keys)
-        counter.add_dense(critic_features + action_size, [*self.critic_hiddens, 1], copies=2 if self.twin_q else 1)
+        counter.add_dense(critic_features + action_size, [*self.critic_hiddens, 1], copies=self.critic_count)
         actor_features = counter.add_encoder(self.model, self.actor_obs_keys)
         counter.add_dense(actor_features, [*self.actor_hiddens, action_size])
 

@@ -26,7 +26,7 @@ from headrace.configs.schema.values import (
 if TYPE_CHECKING:
     from headrace.core.specs import Specs
 
-_TEMPERATURE_KEYS = "alpha_lr initial_alpha target_entropy"
+_TEMPERATURE_KEYS = "alpha_lr initial_alpha target_entropy target_entropy_per_dimension"
 # CQL samples actions uniformly, from the policy at s, and from the policy at s'.
 CQL_PROPOSALS = 3
 
@@ -71,7 +71,7 @@ class TD3BCSettings(OfflineKeys, TD3Settings):
 
     run = "TD3BC"
     implementation = "headrace.learner.algorithms.td3_bc:TD3BC"
-    shape_keys = "critic_layer_norm"
+    unsupported_keys = "critic_dropout num_target_critics"
 
     num_steps_sampled_before_learning_starts: Count = 1500
     actor_lr: Rate = 3e-4
@@ -117,6 +117,7 @@ class IQLSettings(OfflineKeys, SACSettings):  # type: ignore[misc]
 
     run = "IQL"
     implementation = "headrace.learner.algorithms.iql:IQL"
+    unsupported_keys = "num_target_critics actor_q policy_delay deterministic_backup"
 
     expectile: Annotated[Positive, Field(lt=1)] = 0.7
     """The expectile of the logged actions' Q-values that the value network learns. 0.5 gives their mean, and values
@@ -149,6 +150,7 @@ class CQLSettings(OfflineKeys, SACSettings):  # type: ignore[misc]
     implementation = "headrace.learner.algorithms.cql:CQL"
     shape_keys = "lagrangian"
     size_keys = "num_actions"
+    unsupported_keys = "num_target_critics actor_q policy_delay"
     update_cost = 20
 
     actor_lr: Rate = 1e-3

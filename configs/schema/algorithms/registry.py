@@ -4,7 +4,7 @@ A line here makes an algorithm's name valid as `run`, gives it a builder (`TQCSe
 its keys in the config reference. Messages and the reference list the algorithms in this order.
 """
 
-from headrace.configs.schema.algorithms import ddpg, offline, q_learning, sac
+from headrace.configs.schema.algorithms import categorical_sac, ddpg, offline, q_learning, sac
 from headrace.configs.schema.common import Settings
 
 _BUILT_IN: tuple[type[Settings], ...] = (
@@ -14,6 +14,8 @@ _BUILT_IN: tuple[type[Settings], ...] = (
     sac.SACSettings,
     sac.TQCSettings,
     sac.CrossQSettings,
+    categorical_sac.XQCSettings,
+    categorical_sac.FlashSACSettings,
     ddpg.DDPGSettings,
     ddpg.TD3Settings,
     ddpg.ApexDDPGSettings,

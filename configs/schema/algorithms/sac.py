@@ -50,8 +50,14 @@ class SACSettings(ActorCriticSettings):
     initial_alpha: NonNegative = 1.0
     """The entropy temperature at the start of a run."""
     target_entropy: Annotated[Real | Literal["auto"] | None, described("a number, or auto")] = "auto"
-    """The policy entropy towards which the temperature is tuned. `auto` means minus the number of action dimensions,
-    or for discrete actions 0.98 x the logarithm of the number of legal actions."""
+    """The policy entropy towards which the temperature is tuned. `auto` means `target_entropy_per_dimension` x the
+    number of action dimensions, or for discrete actions 0.98 x the logarithm of the number of legal actions."""
+    target_entropy_per_dimension: Real = -1.0
+    """What each dimension of a continuous action adds to a `target_entropy` of `auto`."""
+    actor_q: Literal["min", "mean"] = "min"
+    """Whether the actor maximises the lowest of the critics' Q-values (`min`), or their `mean` as in REDQ and DroQ."""
+    deterministic_backup: bool = False
+    """Whether the TD target leaves out SAC's entropy term."""
     q_model_config: CriticSettings = CriticSettings()
     policy_model_config: NetworkSettings = NetworkSettings()
     exploration_config: SamplingExploration = SamplingExploration()
@@ -59,7 +65,12 @@ class SACSettings(ActorCriticSettings):
     def inactive_keys(self) -> Iterator[Inactive]:
         yield from super().inactive_keys()
         if self.alpha_lr == 0:
-            yield Inactive("target_entropy", "with alpha_lr: 0, which fixes the temperature")
+            keys = "target_entropy target_entropy_per_dimension"
+            yield Inactive(keys, "with alpha_lr: 0, which fixes the temperature")
+        if isinstance(self.target_entropy, float):
+            yield Inactive("target_entropy_per_dimension", "unless target_entropy is auto")
+        if self.critic_count == 1:
+            yield Inactive("actor_q", "with one critic")
 
     def inactive_network_keys(self) -> Iterator[Inactive]:
         if self.model.share_encoder:
@@ -70,6 +81,7 @@ class SACSettings(ActorCriticSettings):
         yield from super().inactive_network_keys_for(specs)
         if specs.action.discrete:
             yield Inactive(under("q_model_config", "fusionnet_hiddens fusionnet_activation"), "with discrete actions")
+            yield Inactive("target_entropy_per_dimension", "with discrete actions")
         actor_leaves = seen_specs(specs, self.actor_obs_keys).leaves
         critic_leaves = seen_specs(specs, self.critic_obs_keys).leaves
         for section, leaves in (("policy_model_config", actor_leaves), ("q_model_config", critic_leaves)):
@@ -111,8 +123,11 @@ class SACSettings(ActorCriticSettings):
         self._declare_critics(counter, critic)
 
         actor = with_model(self.policy_model_config, self)
-        action = counter.specs.action
         features = counter.add_encoder(critic if self.model.share_encoder else actor, self.actor_obs_keys)
+        self._declare_actor(counter, actor, features)
+
+    def _declare_actor(self, counter: SizeCounter, actor: NetworkSettings, features: int) -> None:
+        action = counter.specs.action
         # A Gaussian policy has a mean and a standard deviation for each dimension.
         outputs = action.size if action.discrete else 2 * action.size
         counter.add_body(actor, features, outputs, obs_keys=self.actor_obs_keys)
@@ -120,7 +135,7 @@ class SACSettings(ActorCriticSettings):
     def _declare_critics(self, counter: SizeCounter, critic: CriticSettings) -> None:
         action = counter.specs.action
         features = counter.add_encoder(critic, self.critic_obs_keys)
-        copies = 2 if self.twin_q else 1
+        copies = self.critic_count
         if action.discrete:
             counter.add_body(critic, features, outputs=action.size, copies=copies, obs_keys=self.critic_obs_keys)
         else:
@@ -138,13 +153,12 @@ class TQCSettings(ContinuousSACSettings):
 
     run = "TQC"
     implementation = "headrace.learner.algorithms.tqc:TQC"
-    shape_keys = "num_critics num_quantiles"
-    size_keys = "num_critics num_quantiles"
+    shape_keys = "num_quantiles"
+    size_keys = "num_quantiles"
+    unsupported_keys = "num_target_critics actor_q"
 
     replay_buffer_config: LargeUniformReplay = LargeUniformReplay()  # type: ignore[assignment]
 
-    num_critics: PositiveCount = 2
-    """The number of critics. With `twin_q: false` there is only one."""
     num_quantiles: PositiveCount = 25
     """The number of quantiles of the return that each critic predicts."""
     top_quantiles_to_drop_per_critic: Count = 2
@@ -160,12 +174,10 @@ class TQCSettings(ContinuousSACSettings):
 
     def inactive_keys(self) -> Iterator[Inactive]:
         yield Inactive("use_huber huber_threshold", "in TQC, whose critics have a quantile loss")
-        if not self.twin_q:
-            yield Inactive("num_critics", "with twin_q: false")
         yield from super().inactive_keys()
 
     def _declare_critics(self, counter: SizeCounter, critic: CriticSettings) -> None:
-        copies = self.num_critics if self.twin_q else 1
+        copies = self.critic_count
         features = counter.add_encoder(critic, self.critic_obs_keys)
         counter.add_body(
             critic, features, outputs=self.num_quantiles, action_size=counter.specs.action.size, copies=copies
@@ -183,15 +195,15 @@ class CrossQSettings(ContinuousSACSettings):
 
     run = "CrossQ"
     implementation = "headrace.learner.algorithms.crossq:CrossQ"
+    unsupported_keys = "critic_layer_norm critic_dropout num_target_critics"
 
     replay_buffer_config: LargeUniformReplay = LargeUniformReplay()  # type: ignore[assignment]
     q_model_config: WideCritic = WideCritic()
     actor_lr: Rate = 1e-3
     critic_lr: Rate = 1e-3
     alpha_lr: Rate = 1e-3
-
     policy_delay: PositiveCount = 3
-    """The number of critic updates for each update of the actor."""
+
     adam_beta1: Annotated[NonNegative, Field(lt=1)] = 0.5
     """The decay rate of Adam's running mean of the gradient."""
     batch_norm_momentum: Annotated[NonNegative, Field(lt=1)] = 0.99

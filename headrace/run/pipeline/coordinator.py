@@ -16,9 +16,12 @@ from headrace.core.messages import (
     TrainRequest,
     Weights,
 )
+from headrace.core.return_stats import ReturnStats
 from headrace.core.running_stats import RunningMeanStd
 from headrace.core.schedules import value_at
 from headrace.run.pipeline.metrics import RunMetrics
+
+RETURN_STATS = "return_stats"  # the key among a checkpoint's counts, if the run scales its rewards
 
 
 class Coordinator:
@@ -36,6 +39,7 @@ class Coordinator:
         self._specs = plan.layout.specs
         self._weights: Weights | None = None
         self._obs_stats = RunningMeanStd.none(self._specs) if plan.filters_observations else None
+        self._return_stats: ReturnStats | None = None  # only runs that scale their rewards report any
         self._can_sample = False
         self._requested_at: dict[int, float] = {}
         self._runners_with_steps: set[int] = set()
@@ -76,6 +80,8 @@ class Coordinator:
         if fragment.steps:
             self._runners_with_steps.add(fragment.runner)
         self._merge_obs_stats(fragment.obs_stats)
+        if fragment.return_stats:
+            self._return_stats = fragment.return_stats.merged(self._return_stats)
         self.metrics.record_fragment(fragment, lag)
 
     def record_demonstrations(self, obs_stats: RunningMeanStd | None, in_replay: bool) -> None:
@@ -109,6 +115,7 @@ class Coordinator:
             normaliser=self._normaliser(),
             beta=float(value_at(limiter.steps, self._plan.beta)),
             wants_weights=limiter.weights_requested == limiter.updates_dispatched,
+            return_stats=self._return_stats,
         )
 
     def record_result(self, result: LearnerResult) -> None:
@@ -143,13 +150,18 @@ class Coordinator:
 
     def state(self) -> CoordinatorState:
         """Returns what a checkpoint keeps of the coordinator. The weights are saved from the learner."""
-        return CoordinatorState(self.metrics.state() | {"limiter": self.limiter.state()}, self._obs_stats)
+        counts = self.metrics.state() | {"limiter": self.limiter.state()}
+        if self._return_stats:
+            counts[RETURN_STATS] = self._return_stats._asdict()
+        return CoordinatorState(counts, self._obs_stats)
 
     def restore(self, state: CoordinatorState, can_sample: bool) -> None:
         """Continues from a checkpoint. `can_sample` says whether the replay was restored with any transitions."""
         self.metrics.restore(state.counts)
         self.limiter.restore(state.counts["limiter"], can_sample)
         self._obs_stats = state.obs_stats
+        if RETURN_STATS in state.counts:
+            self._return_stats = ReturnStats(**state.counts[RETURN_STATS])
         self._can_sample = can_sample
 
     def _merge_obs_stats(self, new: RunningMeanStd | None) -> None:

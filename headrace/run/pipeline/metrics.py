@@ -48,6 +48,7 @@ class RunMetrics:
         if result.return_bounds:
             totals.return_bounds = widened(totals.return_bounds, result.return_bounds)
         if alpha := result.metrics.get("alpha"):
+            alpha *= result.metrics.get("reward_scale") or 1.0  # into the units of the env's rewards
             bonus = alpha * (result.metrics.get("entropy") or 0.0)
             totals.highest_alpha = max(totals.highest_alpha, alpha)
             totals.lowest_entropy_bonus = min(totals.lowest_entropy_bonus, bonus)

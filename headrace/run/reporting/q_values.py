@@ -1,9 +1,13 @@
-"""Warns when the learner's Q-values have outgrown every return that its rewards could add up to."""
+"""Warns when the learner's Q-values have outgrown every return that its rewards could add up to.
+
+It also warns when they press against an end of a categorical critic's support, which they cannot outgrow.
+"""
 
 import logging
 import math
 
 from headrace.configs.schema.algorithms import ALGORITHMS
+from headrace.configs.schema.algorithms.categorical_sac import CategoricalSACSettings
 from headrace.configs.schema.algorithms.q_learning import DQNSettings
 from headrace.configs.schema.common import Settings
 from headrace.core.messages import RunStats
@@ -12,6 +16,8 @@ from headrace.core.specs import Specs
 
 # A healthy network overshoots too. So Q-values may leave the range by the size of its larger end, and by at least this.
 MIN_MARGIN = 1.0
+# A mean Q-value within this fraction of a support's width from its end shows that many values are cut off there.
+SUPPORT_MARGIN = 0.05
 
 log = logging.getLogger("headrace")
 
@@ -35,6 +41,8 @@ class QValueWatch:
         possible = self._possible_returns(stats)
         if possible is None:
             return
+        if isinstance(self._settings, CategoricalSACSettings):
+            self._note_support(self._settings, stats, q_mean, possible)
         # Q-values may start outside the range: by chance, or as networks that were trained on other rewards.
         lowest = min(possible[0], stats.first_q_mean)
         highest = max(possible[1], stats.first_q_mean)
@@ -46,6 +54,27 @@ class QValueWatch:
                 f"Notice: the mean Q-value is {q_mean:.4g} at {unit} {stats.steps:,}, but the rewards so far "
                 f"allow only returns from {possible[0]:.4g} to {possible[1]:.4g}. {self._advice()}"
             )
+
+    def _note_support(
+        self, settings: CategoricalSACSettings, stats: RunStats, q_mean: float, possible: tuple[float, float]
+    ) -> None:
+        """Warns if the mean Q-value is at an end of the support, and the rewards allow returns beyond that end."""
+        scale = stats.metrics.get("reward_scale") or 1.0
+        lowest = settings.v_min * scale
+        highest = settings.v_max * scale
+        margin = SUPPORT_MARGIN * (highest - lowest)
+        if q_mean > highest - margin and possible[1] > highest:
+            remedy = "higher v_max"
+        elif q_mean < lowest + margin and possible[0] < lowest:
+            remedy = "lower v_min"
+        else:
+            return
+        self._is_watching = False
+        log.warning(
+            f"Notice: the mean Q-value is {q_mean:.4g} at env step {stats.steps:,}, and the critics can only predict "
+            f"returns from {lowest:.4g} to {highest:.4g}. If it stays there, they cannot tell actions apart: start "
+            f"again with a {remedy} or a lower gamma."
+        )
 
     def _possible_returns(self, stats: RunStats) -> tuple[float, float] | None:
         """Returns the lowest and the highest return, with the entropy bonus, or None if nothing bounds them yet."""

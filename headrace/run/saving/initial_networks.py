@@ -13,7 +13,7 @@ from headrace.configs.loading.experiment import Experiment
 from headrace.core.checked_files import CheckedFiles
 from headrace.core.paths import Location
 from headrace.errors import InputError
-from headrace.run.pipeline.coordinator import Coordinator
+from headrace.run.pipeline.coordinator import RETURN_STATS, Coordinator
 from headrace.run.preparation.prepared import Prepared
 from headrace.run.saving import resume
 from headrace.run.saving.offline_source import with_specs_of_new_run
@@ -58,6 +58,9 @@ class InitialNetworks:
         plan = self._prepared.plan
         state = state_with_networks(self._learner, plan.settings, plan.specs, plan.seed, self._fresh_fields)
         counts = Coordinator(plan.replay).state().counts
+        saved_counts = dict(self._manifest.coordinator_counts or {})
+        if RETURN_STATS in saved_counts:  # The critics' values are in the units that these statistics give.
+            counts[RETURN_STATS] = saved_counts[RETURN_STATS]
         manifest = self._manifest.model_copy(update={"coordinator_counts": counts, "replay": []})
         with tempfile.TemporaryDirectory(prefix="headrace-init-") as folder:
             files = CheckedFiles(Path(folder))
