@@ -1,15 +1,17 @@
-"""Plots the curves of each task of the learning suite, and rewrites the table of scores in docs/evidence.md."""
+"""Plots the curves of each task of the learning suite, and rewrites the tables of scores in docs/evidence.md."""
 
 import argparse
 import re
 from pathlib import Path
 from statistics import fmean, median
 
+import learning_efficiency
 from learning_tasks import CURVES, HEADRACE, TASKS, Curve, Task, load_curves
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 TABLE = re.compile(r"(?<=<!-- scores -->\n).*(?=<!-- end of scores -->)", re.DOTALL)
+EFFICIENCY_TABLE = re.compile(r"(?<=<!-- efficiency -->\n).*(?=<!-- end of efficiency -->)", re.DOTALL)
 COLOURS = ("#1f6fb4", "#e07b1a")  # ours, and the peer's
 
 
@@ -68,13 +70,18 @@ def main() -> None:
     measured = {}
     for task in TASKS.values():
         curves = {library: load_curves(arguments.curves, task, library) for library in task.libraries}
-        if curves[HEADRACE]:
+        if curves[HEADRACE] and not task.timed:
             measured[task] = curves
             draw(task, curves, arguments.docs / "evidence" / f"{task.config}.png")
+    groups = learning_efficiency.groups(arguments.curves)
+    for group in groups:
+        if any(group.values()):
+            learning_efficiency.draw(group, arguments.docs / "evidence" / learning_efficiency.plot_name(group))
     page = arguments.docs / "evidence.md"
     text = table(measured)
-    page.write_text(TABLE.sub(lambda _: text, page.read_text()))
-    print(text)
+    efficiency = learning_efficiency.table(groups)
+    page.write_text(EFFICIENCY_TABLE.sub(lambda _: efficiency, TABLE.sub(lambda _: text, page.read_text())))
+    print(text, efficiency, sep="\n")
 
 
 if __name__ == "__main__":

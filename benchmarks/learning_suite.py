@@ -11,6 +11,8 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -38,14 +40,36 @@ def output_of(*arguments: object) -> str:
     return output
 
 
+@contextmanager
+def adding_cpu_time(path: Path) -> Iterator[Path]:
+    """Adds the CPU seconds of the programs that end in this context to the number in a file, which outlasts a stop."""
+
+    def children_cpu_s() -> float:
+        return os.times().children_user + os.times().children_system
+
+    earlier_s = float(path.read_text()) if path.exists() else 0.0
+    before_s = children_cpu_s()
+    try:
+        yield path
+    finally:
+        path.write_text(str(earlier_s + children_cpu_s() - before_s))
+
+
 def train_headrace(task: Task, seed: int, folder: Path) -> dict[str, Any]:
     run = folder / "run"
     target_return = json.dumps(task.target_return)  # null removes the config's own
     stops = ["--stop", f"{STEPS}={task.steps}", "--stop", f"env_runners/episode_return_mean={target_return}"]
-    output_of(*command("train", task.config, "--output", run, "--resume", "--set", f"seed={seed}", *stops))
+    in_process = ["--set", "num_env_runners=0"] if task.timed else []
+    with adding_cpu_time(folder / "cpu_s") as cpu_file:
+        output_of(
+            *command("train", task.config, "--output", run, "--resume", "--set", f"seed={seed}", *stops, *in_process)
+        )
     episodes = ["--episodes", task.greedy_episodes, "--seed", EVALUATION_SEED + seed]
     played = json.loads(output_of(*command("evaluate", run, "--json", *episodes)))
     points = [(row[STEPS], row["time_total_s"], row["env_runners"]["episode_return_mean"]) for row in results(run)]
+    if task.timed:  # The clock also ran while other work had the core.
+        busy_fraction = float(cpu_file.read_text()) / points[-1][1]
+        points = [(steps, busy_fraction * seconds, value) for steps, seconds, value in points]
     return {
         "version": version("headrace"),
         "points": [point for point in points if point[2] is not None],
@@ -66,7 +90,7 @@ def train_peer(task: Task, seed: int, folder: Path, python: Path) -> dict[str, A
 
 def run_if_missing(task: Task, library: str, seed: int, given: argparse.Namespace) -> None:
     """Makes one curve, unless it exists or another copy of the suite is making it."""
-    folder = given.work / f"{task.config}-{task.fingerprint}-{library.lower()}-{seed}"
+    folder = given.work / f"{task.name}-{task.fingerprint}-{library.lower()}-{seed}"
     given.work.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         try:
@@ -75,7 +99,7 @@ def run_if_missing(task: Task, library: str, seed: int, given: argparse.Namespac
             return
         if any(curve.seed == seed for curve in load_curves(given.curves, task, library)):
             return
-        print(f"{task.config}: {library}, seed {seed}", file=sys.stderr, flush=True)
+        print(f"{task.name}: {library}, seed {seed}", file=sys.stderr, flush=True)
         folder.mkdir(exist_ok=True)
         if library == HEADRACE:
             measured = train_headrace(task, seed, folder)
@@ -85,7 +109,7 @@ def run_if_missing(task: Task, library: str, seed: int, given: argparse.Namespac
         curve = Curve(library=library, seed=seed, fingerprint=task.fingerprint, cores=cores, **measured)
         curve.save(curve_path(given.curves, task, library, seed))
         shutil.rmtree(folder)
-        print(f"{task.config}: {library}, seed {seed}: a greedy return of {curve.score:,.0f}", flush=True)
+        print(f"{task.name}: {library}, seed {seed}: a greedy return of {curve.score:,.0f}", flush=True)
 
 
 def main() -> None:

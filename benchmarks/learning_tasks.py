@@ -25,6 +25,13 @@ class Task:
     greedy_episodes: int = 10
     published: float | None = None  # at `steps`; docs/evidence.md names each source
     target_return: float | None = None  # a mean training return that ends the run before `steps`
+    suffix: str = ""  # tells two tasks of one config apart
+    timed: bool = False  # whether it runs in one process, so that its curve's seconds can be CPU time
+    baseline: str | None = None  # the name of the timed task that this timed one is compared with
+
+    @property
+    def name(self) -> str:
+        return self.config + self.suffix
 
     @property
     def libraries(self) -> list[str]:
@@ -39,7 +46,7 @@ class Task:
 
 
 TASKS = {
-    task.config: task
+    task.name: task
     for task in (
         Task("halfcheetah-sac", 100_000, peer=None, published=6156),
         Task("halfcheetah-td3", 50_000, peer="SBX"),
@@ -49,6 +56,11 @@ TASKS = {
         Task("lunarlander-dqn", 100_000, peer="SB3", greedy_episodes=50, published=154),
         Task("minatar-breakout-dqn", 300_000, peer=None, greedy_episodes=100),
         Task("minatar-breakout-btr", 300_000, peer=None, greedy_episodes=100),
+        Task("halfcheetah-sac", 50_000, peer=None, published=4212, suffix="-timed", timed=True),
+        Task("halfcheetah-xqc", 50_000, peer=None, published=6754, timed=True, baseline="halfcheetah-sac-timed"),
+        Task("halfcheetah-flashsac", 50_000, peer=None, timed=True, baseline="halfcheetah-sac-timed"),
+        Task("hopper-sac", 50_000, peer=None, published=530, suffix="-timed", timed=True),
+        Task("hopper-xqc", 50_000, peer=None, published=2735, timed=True, baseline="hopper-sac-timed"),
         Task("pong-dqn", 2_000_000, peer=None, seeds=(2,), target_return=1),
     )
 }
@@ -83,11 +95,11 @@ class Curve:
 
 
 def curve_path(folder: Path, task: Task, library: str, seed: int) -> Path:
-    return folder / task.config / f"{library.lower()}-{seed}.json"
+    return folder / task.name / f"{library.lower()}-{seed}.json"
 
 
 def load_curves(folder: Path, task: Task, library: str) -> list[Curve]:
     """Returns the library's finished runs of the task's present settings, in the order of their seeds."""
-    paths = (folder / task.config).glob(f"{library.lower()}-*.json")
+    paths = (folder / task.name).glob(f"{library.lower()}-*.json")
     curves = [Curve(**json.loads(path.read_text())) for path in paths]
     return sorted((curve for curve in curves if curve.fingerprint == task.fingerprint), key=lambda curve: curve.seed)
