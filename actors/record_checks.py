@@ -1,5 +1,8 @@
 """Prepares records for the replay: it refuses values that would spoil learning, and clips rewards."""
 
+from types import ModuleType
+from typing import Any
+
 import numpy as np
 
 from headrace.core.specs import ActionSpec, LeafSpec, Specs
@@ -39,5 +42,11 @@ def are_categories(values: np.ndarray, spec: LeafSpec | ActionSpec) -> np.ndarra
 def clip_rewards(records: np.ndarray, limit: bool | float | None) -> None:
     """Clips the rewards in place: to their sign if `limit` is True, and to [-limit, limit] if it is a number."""
     if limit:
-        rewards = records["reward"]
-        rewards[:] = np.sign(rewards) if limit is True else np.clip(rewards, -limit, limit)
+        records["reward"] = clipped_rewards(records["reward"], limit)
+
+
+def clipped_rewards(rewards: Any, limit: bool | float | None, xp: ModuleType = np) -> Any:
+    """Returns rewards as `clip_rewards` leaves them. `xp` is `numpy` or `jax.numpy`."""
+    if not limit:
+        return rewards
+    return xp.sign(rewards) if limit is True else xp.clip(rewards, -limit, limit)

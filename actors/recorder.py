@@ -59,6 +59,7 @@ class Recorder:
         self._has_stacks = frame_stack > 1
         self._episodes = EpisodeLog(num_envs, reporting_envs, metrics)
         self._num_records = 0
+        self._num_seen = 0
         self._use_storage(np.zeros(4 * num_envs, specs.record), np.zeros(4 * num_envs, np.int32))
 
     def start(self, envs: EnvSelection, leaves: Sequence[np.ndarray], info: object = None) -> None:
@@ -114,9 +115,16 @@ class Recorder:
         recording = Recording(records, self._env_indices[used].copy(), self.steps, self._episodes.ended, self._infos)
         self._infos = []
         self._num_records = 0
+        self._num_seen = 0
         self.steps = 0
         self._episodes.ended = []
         return recording
+
+    def unseen(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns views of the records that are new since the last call or `take`, and of their envs' indices."""
+        new = slice(self._num_seen, self._num_records)
+        self._num_seen = self._num_records
+        return self._records[new], self._env_indices[new]
 
     def take_metrics(self) -> list[dict[str, float]]:
         """Returns the metrics of the episodes that have ended since the last call, for those that have any."""

@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from headrace.actors.agent_recorder import AgentRecorder
 from headrace.actors.base_runner import BaseRunner
 from headrace.actors.calling_recorder import CallingRecorder
@@ -24,6 +26,7 @@ from headrace.actors.envs.vector import SerialGroup, open_group
 from headrace.actors.episode_callbacks import SubEnvs
 from headrace.actors.exploration import Exploration
 from headrace.actors.initial_priorities import InitialPriorities
+from headrace.actors.memory import Carries
 from headrace.actors.policy.numpy_policy import NumpyInference
 from headrace.actors.recorder import Recorder
 from headrace.buffer.layout import Layout
@@ -69,6 +72,10 @@ class EnvRunner(BaseRunner):
             self._exploration = Exploration(settings, specs, runner=index, envs=num_envs, rng=self._rng)
             self._recorder = self._make_recorder(num_envs)
             self._recorder.keeps_infos = self._set_up_hindsight(self.envs.first, num_envs, specs)
+            self._carries = None
+            if specs.memory:
+                stores_states = specs.memory.stores_state and not evaluates
+                self._carries = Carries(specs, num_envs, settings.clip_rewards, stores_states)
             if not waits_for_policy:
                 self.use_policy(None)
             self.restart_episodes(seed if isinstance(seed, int) else self._env_seed)
@@ -88,7 +95,7 @@ class EnvRunner(BaseRunner):
         num_envs = self.envs.count
         samples = self._exploration.samples_policy
         inference = Inference(settings, self._layout.specs, self._policy_seed, num_envs, samples)
-        inference.act(self._recorder.frames.arrays)  # Compiles the policy before the first rollout.
+        inference.act(self._policy_inputs())  # Compiles the policy before the first rollout.
         if settings.replay_buffer_config.worker_side_prioritization and not self._evaluates:
             self._initial_priorities = InitialPriorities(self._layout, num_envs, inference)
         self._inference = inference
@@ -104,8 +111,9 @@ class EnvRunner(BaseRunner):
         specs = self._record_specs
         exploration = self._exploration
         policy_seeds = exploration.plan(request.env_steps, request.vector_steps).policy_seed
-        # The recorder updates these arrays in place, so they always hold the latest observations.
-        obs = self._recorder.frames.arrays
+        # These arrays are updated in place, so they always hold the latest observations.
+        obs = self._policy_inputs()
+        carries = self._carries
         action_mask = None if specs.mask is None else obs[specs.mask][:, -1]
         annotate = self._inference.annotate if specs.extras else None
 
@@ -115,7 +123,11 @@ class EnvRunner(BaseRunner):
         for t in range(request.vector_steps):
             if policy_seeds is not None:
                 self._inference.seed_noise(policy_seeds[t])
-            policy_actions = self._inference.act(obs) if exploration.needs_policy(t) else None
+            policy_actions = None
+            if carries:  # A recurrent policy must see every step, even one with random actions.
+                policy_actions = carries.act(self._inference, obs)
+            elif exploration.needs_policy(t):
+                policy_actions = self._inference.act(obs)
             actions = exploration.actions(t, policy_actions, action_mask)
             if annotate:
                 self._recorder.annotations = annotate(obs, actions)
@@ -127,6 +139,8 @@ class EnvRunner(BaseRunner):
                 # Entering a context manager costs as much as a fast env's step, so only a failure does it.
                 with self._blame_env("stepping"):
                     raise
+            if carries:
+                carries.follow(*self._recorder.unseen())
             stepped_at = time.perf_counter()
             if stepped_at > started_at + time_limit_s or (stop is not None and stop()):
                 break
@@ -141,13 +155,19 @@ class EnvRunner(BaseRunner):
 
         After an env has raised, this recovers the steps that came before the failure.
         """
-        return self._fragment_of(self._recorder.take(), self._recorder.take_metrics())
+        states = None
+        if self._carries:
+            self._carries.follow(*self._recorder.unseen())
+            states = self._carries.stored.take() if self._carries.stored else None
+        return self._fragment_of(self._recorder.take(), self._recorder.take_metrics())._replace(states=states)
 
     def restart_episodes(self, seed: int | None = None) -> None:
         """Resets every env. The episodes that were under way are not reported."""
         self._recorder.discard_open_episodes()
         with self._blame_env("resetting"):
             self.envs.reset(self._recorder, seed)
+        if self._carries:
+            self._carries.follow(*self._recorder.unseen())
 
     @property
     def has_episodes(self) -> bool:
@@ -162,6 +182,11 @@ class EnvRunner(BaseRunner):
         self._envs_in_use.remove(self.envs.members)
         with self._blame_env("closing"):
             self.envs.close()
+
+    def _policy_inputs(self) -> list[np.ndarray]:
+        """Returns the envs' latest observations, and then their carries if the policy is recurrent."""
+        frames = self._recorder.frames.arrays
+        return [*frames, self._carries.values] if self._carries else frames
 
     def _make_recorder(self, num_envs: int) -> Recorder:
         agents = self.envs.specs.agents

@@ -22,6 +22,7 @@ class Index(NamedTuple):
     incomplete_rows_dropped: int = 0
     late_priorities_dropped: int = 0
     random_state: dict[str, Any] | None = None  # That of the sampler's NumPy bit generator.
+    states: np.ndarray | None = None  # Each row's recurrent state, if the rows are sequences that store one.
 
 
 class Contents(NamedTuple):

@@ -89,9 +89,11 @@ def episodes_in(contents: Contents) -> Episodes:
     records["kind"][is_last & (records["kind"] == StepType.STEP)] = StepType.TRUNCATED
 
     window_ends = np.argsort(order)[rows >> LENGTH_BITS]
-    window_starts = window_ends - (rows & LENGTH_MASK) + 1
+    lengths = rows & LENGTH_MASK
+    window_starts = window_ends - lengths + 1
     sampled = np.zeros(len(records), bool)
-    sampled[window_starts] = True
+    for step in range(contents.layout.item.stride):  # A sequence has a transition for each of its steps.
+        sampled[window_starts[step < lengths] + step] = True
     return Episodes(records, sampled[~is_start])
 
 

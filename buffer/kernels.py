@@ -42,15 +42,16 @@ def link(
     step_types: np.ndarray,
     streams: np.ndarray,
     first_slot: int,
-    n_step: int,
+    length: int,
+    stride: int,
     recent_slots: np.ndarray,
     pending_steps: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Links each new record to the previous one of its stream, and forms the rows whose windows are now complete.
 
-    The records will lie in the slots from `first_slot` on. Two arrays carry each stream's state from call to call, and
-    are updated in place: `recent_slots[stream]` has its latest slots, newest first, and `pending_steps[stream]` counts
-    its steps that have no row yet.
+    `length` and `stride` are those of `ItemSpec`. The records will lie in the slots from `first_slot` on. Two arrays
+    carry each stream's state from call to call, and are updated in place: `recent_slots[stream]` has its latest slots,
+    newest first, and `pending_steps[stream]` counts its steps that have no row yet.
 
     Returns each record's `back`, the new rows, and the number of steps that get no row: those whose observation the
     env lost, and the pending steps of a stream that started a new episode without ending the old one.
@@ -68,7 +69,7 @@ def link(
             while pending_steps[stream] > 0:
                 rows[num_rows] = recent_slots[stream, 0] << LENGTH_BITS | pending_steps[stream]
                 num_rows += 1
-                pending_steps[stream] -= 1
+                pending_steps[stream] = max(0, pending_steps[stream] - stride)
             dropped += 1
         if step_types[i] == _START or step_types[i] == START_AFTER_LOST_STEP:
             dropped += pending_steps[stream]
@@ -84,9 +85,9 @@ def link(
             for age in range(num_recent - 1, 0, -1):
                 recent_slots[stream, age] = recent_slots[stream, age - 1]
             recent_slots[stream, 0] = slot
-            max_pending = n_step - 1
+            max_pending = length - 1
         else:
-            # The episode is over, so every pending step gets its row now, even if its window is shorter than n.
+            # The episode is over, so every pending step gets its row now, even if its window is short.
             for age in range(num_recent):
                 recent_slots[stream, age] = NO_EPISODE
             max_pending = 0
@@ -96,12 +97,12 @@ def link(
             # The window runs from the oldest pending step to this record.
             rows[num_rows] = slot << LENGTH_BITS | pending_steps[stream]
             num_rows += 1
-            pending_steps[stream] -= 1
+            pending_steps[stream] = max(0, pending_steps[stream] - stride)
     return back, rows[:num_rows], dropped
 
 
 @kernel
-def mark_readers(rows: np.ndarray, first_id: int, frame_stack: int, log: LogView, last_reader: np.ndarray) -> None:
+def mark_readers(rows: np.ndarray, first_id: int, lookback: int, log: LogView, last_reader: np.ndarray) -> None:
     """Writes into `last_reader`, for each chunk that these rows read, the id of the newest row that does.
 
     A chunk can be freed once that row is evicted. This also checks that the rows read only stored chunks, which the
@@ -111,7 +112,7 @@ def mark_readers(rows: np.ndarray, first_id: int, frame_stack: int, log: LogView
     for i in range(len(rows)):
         slot = rows[i] >> LENGTH_BITS
         length = rows[i] & LENGTH_MASK
-        for _age in range(length + frame_stack):
+        for _age in range(length + lookback):
             chunk = _chunk_of(slot, chunk_records) - first_chunk
             if slot < 0 or chunk < 0 or chunk >= len(addresses) or addresses[chunk] == 0:
                 raise ValueError("a transition points outside the stored chunks")
@@ -185,6 +186,23 @@ def walk(rows: np.ndarray, gamma: float, frame_stack: int, frames_per_row: int, 
         rewards[i] = reward
         discounts[i] = discount
     return frame_addresses, action_addresses, shifts, rewards, discounts
+
+
+@kernel
+def walk_sequences(rows: np.ndarray, lookback: int, frames_per_row: int, log: LogView) -> np.ndarray:
+    """Returns the addresses of each row's records, oldest first: `lookback` before its window, and then the window's.
+
+    An episode's first record is repeated where they would reach back further, and a short window's last is repeated.
+    """
+    addresses = np.empty((len(rows), frames_per_row), np.int64)
+    for i in range(len(rows)):
+        slot = rows[i] >> LENGTH_BITS
+        last = lookback + (rows[i] & LENGTH_MASK) - 1
+        for position in range(frames_per_row - 1, -1, -1):
+            if position < last:
+                slot = _previous_slot(slot, log)
+            addresses[i, position] = _address(slot, log)
+    return addresses
 
 
 @kernel

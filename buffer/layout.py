@@ -1,6 +1,9 @@
-"""A table's settings, and the sizes that follow from them. A row is one stored n-step transition."""
+"""A table's settings, and the sizes that follow from them. A row is one stored n-step transition, or one sequence."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from headrace.core.specs import Specs
 
@@ -13,6 +16,15 @@ EXPECTED_STARTS_PER_ROW = 0.02
 
 _ROW_BYTES = 8  # A row is an int64.
 _MASS_BYTES = 8  # A node of the sum tree is a float64.
+_FLOAT_BYTES = 4
+
+
+class ItemSpec(NamedTuple):
+    """Says how an episode is cut into rows, each of which is a window of its steps."""
+
+    length: int  # The steps in a full window. Those at the end of an episode may be shorter.
+    stride: int  # The steps from the start of one window to the start of the next.
+    lookback: int  # The records before a window that its row reads too.
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,23 @@ class Layout:
     eps: float = 1e-6  # It is added to each priority, so that every transition can be sampled.
     shortest_n_step: int | None = None  # If set, each sampled transition gets a random n, from this to `n_step`.
 
+    @cached_property
+    def item(self) -> ItemSpec:
+        """A transition starts at every step, whereas the sequences of a recurrent agent follow one another."""
+        if memory := self.specs.memory:
+            return ItemSpec(memory.length, stride=memory.length, lookback=memory.burn_in + self.frame_stack)
+        return ItemSpec(self.n_step, stride=1, lookback=self.frame_stack)
+
+    @cached_property
+    def max_rows(self) -> int:
+        """The number of rows in a full table."""
+        return math.ceil(self.capacity / self.item.stride)
+
+    @property
+    def state_size(self) -> int:
+        """The size of the recurrent state that is stored with each row."""
+        return self.specs.memory.stored_size if self.specs.memory else 0
+
     @property
     def chunk_records(self) -> int:
         """The number of records in a full chunk."""
@@ -40,12 +69,14 @@ class Layout:
     @property
     def frames_per_row(self) -> int:
         """The number of frames that cover both `obs` and `next_obs` of a transition, whose stacks may overlap."""
+        if self.specs.memory:
+            return self.item.lookback + self.item.length
         return self.frame_stack + min(self.n_step, self.frame_stack)
 
     @property
     def sampled_row_bytes(self) -> int:
-        """The approximate size of one transition in a sampled block."""
-        return self.frames_per_row * self.specs.record.itemsize
+        """The approximate size of one row in a sampled block."""
+        return self.frames_per_row * self.specs.record.itemsize + self.state_size * _FLOAT_BYTES
 
     def chunks_bytes(self, starts_per_row: float = EXPECTED_STARTS_PER_ROW) -> int:
         """Estimates the size of a full table's chunks.
@@ -59,4 +90,5 @@ class Layout:
         """Estimates the size of a full table: its chunks, its rows and its sum tree."""
         # Each row has a leaf, and the tree's inner nodes each hold a sum and a minimum.
         tree_bytes_per_row = _MASS_BYTES * (1 + 2 / (TREE_FANOUT - 1)) if self.alpha else 0
-        return self.chunks_bytes(starts_per_row) + int(self.capacity * (_ROW_BYTES + tree_bytes_per_row))
+        bytes_per_row = _ROW_BYTES + tree_bytes_per_row + self.state_size * _FLOAT_BYTES
+        return self.chunks_bytes(starts_per_row) + int(self.max_rows * bytes_per_row)

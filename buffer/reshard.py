@@ -41,7 +41,9 @@ def reshard(saved: Sequence[Contents], layouts: Sequence[Layout]) -> Iterator[tu
     all_rows = np.concatenate([index.rows for index in indexes])
     all_masses = np.concatenate(masses)
     source_of_row = np.repeat(np.arange(len(saved)), sizes)
-    capacities = [layout.capacity for layout in layouts]
+    states = [index.states for index in indexes if index.states is not None]
+    all_states = np.concatenate(states) if states else None
+    capacities = [layout.max_rows for layout in layouts]
     kept = _oldest_first(sizes)[-sum(capacities) :]
     target_of_kept = _assign_shards(len(kept), capacities)
     sources = [_SavedShard(contents) for contents in saved]
@@ -58,6 +60,7 @@ def reshard(saved: Sequence[Contents], layouts: Sequence[Layout]) -> Iterator[tu
             max_mass=max_mass,
             incomplete_rows_dropped=sum(index.incomplete_rows_dropped for index in counted),
             late_priorities_dropped=sum(index.late_priorities_dropped for index in counted),
+            states=None if all_states is None else all_states[chosen],
         )
         yield enumerate(_cut_into_chunks(pieces, layout.chunk_records)), new_index
 
@@ -96,7 +99,7 @@ class _SavedShard:
         """
         last_positions = self._positions(rows >> LENGTH_BITS)
         lengths = rows & LENGTH_MASK
-        records_read = lengths + self._contents.layout.frame_stack
+        records_read = lengths + self._contents.layout.item.lookback
         is_needed = np.zeros(len(self._previous), bool)
         positions = last_positions
         for age in range(records_read.max(initial=0)):

@@ -32,7 +32,7 @@ class Shard:
         """Inserts a fragment's records, and returns how many transitions they completed."""
         with self._timed("insert"):
             streams = fragment.envs + self._streams_of(fragment.runner).start
-            transitions = self.table.insert(fragment.records, streams, fragment.priorities)
+            transitions = self.table.insert(fragment.records, streams, fragment.priorities, states=fragment.states)
         self.steps_stored += fragment.steps
         self.table.steps_held[self._streams_of(fragment.runner).start] = fragment.steps_held
         return transitions

@@ -53,6 +53,8 @@ def save_shard(contents: Contents, shard: int, files: CheckedFiles, earlier: Che
 
     index = contents.row_index._asdict()
     arrays = {name: index.pop(name) for name in _INDEX_ARRAYS}
+    if (states := index.pop("states")) is not None:
+        arrays["states"] = states
     files.write_arrays(f"{folder}/{_INDEX_FILE}", arrays)
     layout = {field.name: getattr(contents.layout, field.name) for field in fields(Layout) if field.name != "specs"}
     return ShardEntry(
@@ -73,7 +75,7 @@ def load_shard(entry: ShardEntry, files: CheckedFiles, specs: Specs) -> Contents
         chunk_records=entry["chunk_records"],
         chunks=_ChunkFiles(entry, files, specs.record.itemsize),
         sealed=entry["sealed"],
-        row_index=Index(rows=arrays["rows"], masses=arrays["masses"], **entry["index"]),
+        row_index=Index(rows=arrays["rows"], masses=arrays["masses"], states=arrays.get("states"), **entry["index"]),
     )
 
 

@@ -8,7 +8,8 @@ Its terms are these:
   since each record points back to the previous one of its episode.
 - A **row** is a stored n-step transition. It is a single int64 that names a **window** of up to n successive steps,
   by the slot of its last record and its length. The observations, action, n-step reward and discount are read from the
-  records when the row is sampled (`kernels.py`), so each observation is stored once.
+  records when the row is sampled (`kernels.py`), so each observation is stored once. For a recurrent agent a row is
+  a **sequence** instead: its windows do not overlap, and it may have a stored recurrent state (`items.py`).
 - A row's **mass** is `(|priority| + eps) ** alpha`. Prioritized replay samples a row in proportion to it.
 """
 
@@ -21,22 +22,20 @@ from headrace.buffer import kernels
 from headrace.buffer.chunks import ChunkLog, Seal, seal_in_heap
 from headrace.buffer.contents import Contents, Index
 from headrace.buffer.episodes import Episodes
-from headrace.buffer.goals import relabel
+from headrace.buffer.items import gather_sequences, gather_transitions
 from headrace.buffer.layout import Layout
 from headrace.buffer.reshard import reshard
 from headrace.buffer.sum_tree import SumTree
 from headrace.core.messages import Block
 from headrace.core.specs import START_AFTER_LOST_STEP, StepType
 
-XLA_ALIGNMENT = 64  # JAX on a CPU uses an array without copying it if its address is a multiple of this.
-
 Seed = int | Sequence[int] | None
 
 
 class Table:
-    """Stores the newest `layout.capacity` transitions.
+    """Stores the newest `layout.max_rows` rows.
 
-    Each row gets an id, and ids count up for ever. The rows lie in a ring, at the position `id % capacity`.
+    Each row gets an id, and ids count up for ever. The rows lie in a ring, at the position `id % max_rows`.
     """
 
     def __init__(self, layout: Layout, streams: int, seed: Seed = None, seal: Seal = seal_in_heap) -> None:
@@ -47,11 +46,12 @@ class Table:
         self.size = 0
         self.incomplete_rows_dropped = 0
         self.late_priorities_dropped = 0
-        self._rows = np.zeros(layout.capacity, np.int64)
-        self._tree = SumTree(layout.capacity) if layout.alpha else None  # It holds the masses, by position.
+        self._rows = np.zeros(layout.max_rows, np.int64)
+        self._states = np.zeros((layout.max_rows, layout.state_size), np.float32)
+        self._tree = SumTree(layout.max_rows) if layout.alpha else None  # It holds the masses, by position.
         self._max_mass = 1.0
         # For each stream, the slots of the records that its future rows will read, newest first.
-        self._recent_slots = np.full((streams, layout.n_step + layout.frame_stack - 1), kernels.NO_EPISODE)
+        self._recent_slots = np.full((streams, layout.item.length + layout.item.lookback - 1), kernels.NO_EPISODE)
         # For each stream, the number of steps that have no row yet, because their windows are not complete.
         self._pending_steps = np.zeros(streams, np.int64)
         # The steps that env runners hold back for hindsight, each runner's under its first stream.
@@ -64,7 +64,7 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        return self.log.nbytes + self._rows.nbytes + (self._tree.nbytes if self._tree else 0)
+        return self.log.nbytes + self._rows.nbytes + self._states.nbytes + (self._tree.nbytes if self._tree else 0)
 
     # Inserting
 
@@ -74,11 +74,13 @@ class Table:
         streams: np.ndarray,
         priorities: np.ndarray | None = None,
         kept_rows: np.ndarray | slice = slice(None),
+        states: np.ndarray | None = None,
     ) -> int:
         """Appends records, stores the rows that they complete, and returns the number of those rows.
 
         `streams` gives each record's stream. `kept_rows` selects which of the completed rows to store. `priorities`
-        has one value for each of those, and without it they get the highest priority so far.
+        has one value for each of those, and without it they get the highest priority so far. `states` has a recurrent
+        state for each, if the layout stores any.
         """
         if records.dtype != self.layout.specs.record:
             raise ValueError(f"records of {records.dtype} do not fit a table of {self.layout.specs.record}")
@@ -86,10 +88,13 @@ class Table:
         recent_slots = self._recent_slots.copy()
         pending_steps = self._pending_steps.copy()
         step_types = records["kind"].copy()
+        length, stride, _ = self.layout.item
         back, rows, dropped = kernels.link(
-            step_types, streams.astype(np.int64), self.log.next_slot, self.layout.n_step, recent_slots, pending_steps
+            step_types, streams.astype(np.int64), self.log.next_slot, length, stride, recent_slots, pending_steps
         )
         rows = rows[kept_rows]
+        if self.layout.state_size and (states is None or states.shape != (len(rows), self.layout.state_size)):
+            raise ValueError(f"expected a recurrent state for each of {len(rows)} sequences")
         masses = np.full(len(rows), self._max_mass) if priorities is None else self._to_masses(priorities, len(rows))
         self._recent_slots = recent_slots
         self._pending_steps = pending_steps
@@ -102,7 +107,7 @@ class Table:
             records["kind"][step_types == START_AFTER_LOST_STEP] = StepType.START
         records["back"] = back
         self.log.append(records.view(np.uint8).reshape(len(records), self.log.record_bytes))
-        self._add_rows(rows, masses)
+        self._add_rows(rows, masses, states)
         self.log.release(self.oldest_id, slots_in_use=recent_slots[recent_slots != kernels.NO_EPISODE])
         return len(rows)
 
@@ -135,13 +140,12 @@ class Table:
             weights = np.ones(count, np.float32)
         else:
             positions = self._tree.find(self._rng.random(count) * self._tree.total)
-            ids = self.oldest_id + (positions - self.oldest_id) % layout.capacity
+            ids = self.oldest_id + (positions - self.oldest_id) % layout.max_rows
             weights = ((self._tree.leaves[positions] / self._tree.smallest) ** -beta).astype(np.float32)
-        rows = self._rows.take(positions)
+        n_steps = None
         if layout.shortest_n_step:
-            max_lengths = self._rng.integers(layout.shortest_n_step, layout.n_step + 1, count)
-            kernels.shorten(rows, max_lengths, self.log.view())
-        return self._gather(ids, rows, weights, relabels=bool(layout.specs.relabelled_shape))
+            n_steps = self._rng.integers(layout.shortest_n_step, layout.n_step + 1, count)
+        return self._gather(ids, positions, weights, n_steps, self._rng if layout.specs.relabelled_shape else None)
 
     def sample_part(self, count: int, beta: float) -> tuple[Block, float]:
         """Returns one shard's part of a sample, and the probability of the shard's least likely transition.
@@ -162,8 +166,7 @@ class Table:
         """Returns the transitions with these ids, each with a weight of 1. They must still be stored."""
         if len(ids) and (ids.min() < self.oldest_id or ids.max() >= self.next_id):
             raise IndexError(f"the stored transitions have ids {self.oldest_id} to {self.next_id - 1}")
-        rows = self._rows[self._positions_of(ids)]
-        return self._gather(ids, rows, np.ones(len(ids), np.float32))
+        return self._gather(ids, self._positions_of(ids), np.ones(len(ids), np.float32))
 
     def update_priorities(self, ids: np.ndarray, priorities: np.ndarray, highest_elsewhere: float = 0.0) -> None:
         """Sets the priorities of these transitions. Those that have been evicted meanwhile are skipped and counted.
@@ -191,7 +194,7 @@ class Table:
         chunks = {number: chunk if number < sealed else chunk[:records_in_last] for number, chunk in log.chunks.items()}
 
         def oldest_first(ring: np.ndarray) -> np.ndarray:
-            return np.roll(ring, -(self.oldest_id % len(ring)))[: self.size]
+            return np.roll(ring, -(self.oldest_id % len(ring)), axis=0)[: self.size]
 
         index = Index(
             first_id=self.oldest_id,
@@ -201,6 +204,7 @@ class Table:
             incomplete_rows_dropped=self.incomplete_rows_dropped + int((self._pending_steps + self.steps_held).sum()),
             late_priorities_dropped=self.late_priorities_dropped,
             random_state=dict(self._rng.bit_generator.state),
+            states=oldest_first(self._states) if self.layout.state_size else None,
         )
         return Contents(self.layout, log.chunk_records, chunks, sealed, index)
 
@@ -225,28 +229,30 @@ class Table:
         self.late_priorities_dropped = index.late_priorities_dropped
         if index.random_state:
             self._rng.bit_generator.state = index.random_state
-        self._add_rows(np.array(index.rows), np.array(index.masses))
+        self._add_rows(np.array(index.rows), np.array(index.masses), index.states)
 
     def reseed(self, seed: Seed) -> None:
         self._rng = np.random.default_rng(seed)
 
     # Helpers
 
-    def _add_rows(self, rows: np.ndarray, masses: np.ndarray) -> None:
+    def _add_rows(self, rows: np.ndarray, masses: np.ndarray, states: np.ndarray | None) -> None:
         """Gives the rows the next ids and writes them into the ring, over the oldest ones if it is full."""
-        capacity = self.layout.capacity
-        kernels.mark_readers(rows, self.next_id, self.layout.frame_stack, self.log.view(), self.log.last_reader)
+        capacity = self.layout.max_rows
+        kernels.mark_readers(rows, self.next_id, self.layout.item.lookback, self.log.view(), self.log.last_reader)
         self.next_id += len(rows)
         self.size = min(capacity, self.size + len(rows))
         # If there are more new rows than the ring holds, only the last ones stay.
         rows = rows[-capacity:]
         positions = self._positions_of(np.arange(self.next_id - len(rows), self.next_id))
         self._rows[positions] = rows
+        if states is not None:
+            self._states[positions] = states[-capacity:]
         self._set_masses(positions, masses[-capacity:])
 
     def _positions_of(self, ids: np.ndarray) -> np.ndarray:
         """Returns where stored rows lie in the ring. NumPy divides by a constant much faster than it takes `%`."""
-        return ids - ids // self.layout.capacity * self.layout.capacity
+        return ids - ids // self.layout.max_rows * self.layout.max_rows
 
     def _to_masses(self, priorities: np.ndarray, expected_count: int) -> np.ndarray:
         if priorities.shape != (expected_count,):
@@ -261,35 +267,23 @@ class Table:
             self._tree.set(positions, masses)
             self._max_mass = max(self._max_mass, float(masses.max()))
 
-    def _gather(self, ids: np.ndarray, rows: np.ndarray, weights: np.ndarray, relabels: bool = False) -> Block:
-        """Builds the transitions of these rows from their records. With `relabels`, most get a goal of hindsight's."""
+    def _gather(
+        self,
+        ids: np.ndarray,
+        positions: np.ndarray,
+        weights: np.ndarray,
+        n_steps: np.ndarray | None = None,
+        goal_rng: np.random.Generator | None = None,
+    ) -> Block:
+        """Builds a block from the rows at these positions. `n_steps` gives each an n in place of the layout's."""
         layout = self.layout
-        frame_addresses, action_addresses, shifts, rewards, discounts = kernels.walk(
-            rows, float(layout.gamma), layout.frame_stack, layout.frames_per_row, self.log.view()
-        )
-        block = Block(
-            frames=tuple(self._copy_field(name, frame_addresses) for name in layout.specs.obs_fields),
-            shift=shifts,
-            action=self._copy_field("action", action_addresses),
-            reward=rewards,
-            discount=discounts,
-            weight=weights,
-            id=ids,
-            extras=tuple(self._copy_field(name, action_addresses) for name in layout.specs.extra_fields.values()),
-        )
-        if relabels:
-            relabel(block, action_addresses, layout, self._rng)
-        return block
-
-    def _copy_field(self, name: str, record_addresses: np.ndarray) -> np.ndarray:
-        """Returns one field of the records at these addresses, as a new array that is aligned for JAX."""
-        dtype, offset = self.layout.specs.record.fields[name][:2]  # type: ignore[index]
-        nbytes = record_addresses.size * dtype.itemsize
-        memory = np.empty(nbytes + XLA_ALIGNMENT, np.uint8)
-        address = memory.ctypes.data
-        padding = -address % XLA_ALIGNMENT
-        kernels.copy_field(record_addresses.reshape(-1), offset, dtype.itemsize, address + padding)
-        return memory[padding : padding + nbytes].view(dtype.base).reshape(record_addresses.shape + dtype.shape)
+        rows = self._rows.take(positions)
+        if layout.specs.memory:
+            n_column = layout.n_step if n_steps is None else n_steps[:, None]
+            return gather_sequences(layout, self.log.view(), rows, ids, weights, self._states[positions], n_column)
+        if n_steps is not None:
+            kernels.shorten(rows, n_steps, self.log.view())
+        return gather_transitions(layout, self.log.view(), rows, ids, weights, goal_rng)
 
 
 def load_kernels(layout: Layout) -> None:
@@ -297,5 +291,5 @@ def load_kernels(layout: Layout) -> None:
     table = Table(replace(layout, capacity=1), streams=1)
     episode = np.zeros(2, layout.specs.record)
     episode["kind"] = (StepType.START, StepType.TERMINATED)
-    table.insert(episode, streams=np.zeros(2, np.int64))
+    table.insert(episode, streams=np.zeros(2, np.int64), states=np.zeros((1, layout.state_size), np.float32))
     table.sample(1, beta=0.0)

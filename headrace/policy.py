@@ -8,7 +8,9 @@ from typing import Any, overload
 import flax.linen as nn
 import numpy as np
 
+from headrace.actors.memory import split_output
 from headrace.actors.policy.arguments import Episode, read_action, read_batch
+from headrace.actors.policy.episode_memory import EpisodeMemory
 from headrace.actors.policy.inference import Inference
 from headrace.actors.policy.queries import Arrays, PolicyQueries
 from headrace.checkpoint import exact_values, supplied
@@ -26,7 +28,7 @@ log = logging.getLogger("headrace")
 
 
 class Policy:
-    """Gives actions and Q-values, with the frame stack and the filter that it was trained with.
+    """Gives actions and Q-values, with the frame stack, the memory and the filter that it was trained with.
 
     Observations and actions have the form that the env uses. Get a policy from `load_policy`.
     """
@@ -41,52 +43,73 @@ class Policy:
         if specs.mask is not None:
             critic_leaves.add(specs.mask)
         self._episode = Episode(specs, settings.frame_stack, self._actor_leaves, critic_leaves)
+        self._memory = EpisodeMemory(queries) if specs.memory else None
         self._rng = np.random.default_rng()
-        self._has_noted_repeated_frames = False
+        self._has_noted_first_steps = False
 
     def reset(self, seed: int | None = None) -> None:
-        """Clears the frame stack. Call it at the start of each episode. A seed makes the samples that follow repeat."""
+        """Clears the frame stack and the memory. Call it before each episode. A seed makes later samples repeat."""
         self._episode.reset()
+        if self._memory:
+            self._memory.reset()
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
-    def act(self, obs: Any, explore: bool = False) -> Any:
+    def act(self, obs: Any, explore: bool = False, *, prev_action: Any = None, prev_reward: float | None = None) -> Any:
         """Returns the greedy action for one observation, or with `explore` a sample, if the policy is stochastic.
 
-        The observation may lack the parts that `actor_obs_keys` leaves out.
+        The observation may lack the parts that `actor_obs_keys` leaves out. The last two arguments are what led to it,
+        for a recurrent policy that takes them. `prev_action` is needed only if it is not the one that `act` returned.
         """
-        stack = self._episode.add(obs)
-        actions = self._queries.actions(stack, self._next_key()) if explore else self._queries.inference.act(stack)
         spec = self._specs.action
+        if self._memory:
+            previous = self._memory.previous_inputs(prev_action, prev_reward)
+            actions = self._memory.act(self._episode.add(obs), previous, self._next_key() if explore else None)
+        else:
+            stack = self._episode.add(obs)
+            actions = self._queries.actions(stack, self._next_key()) if explore else self._queries.inference.act(stack)
         return spec.one_by_one(spec.to_env(actions))[0]
 
     def act_batch(self, observations: Any, explore: bool = False) -> np.ndarray:
         """Returns an action for each of the observations, which have a leading batch axis or are a list.
 
-        It neither reads nor changes the frame stack of `act`. With `frame_stack`, give [batch, stack, ...], oldest
-        frame first. An observation without that axis is taken for the first of an episode.
+        It neither reads nor changes the frame stack and the memory of `act`. With `frame_stack`, give [batch, stack,
+        ...], oldest frame first. An observation without that axis is taken for the first of an episode.
         """
         batch = read_batch(self._specs, self._frame_stack, self._actor_leaves, observations)
-        if batch.repeats_frames and not self._has_noted_repeated_frames:
-            self._has_noted_repeated_frames = True
-            log.warning(
-                "Notice: act_batch keeps no frame stack, so it takes each observation for the first of an episode. "
-                f"For later steps, give it stacks of shape [batch, {self._frame_stack}, ...], oldest frame first."
-            )
-        actions = self._queries.actions(batch.stacks, self._next_key() if explore else None)
-        return self._specs.action.to_env(actions)
+        key = self._next_key() if explore else None
+        if self._memory:
+            self._note_first_steps("memory", "call act, with one policy for each episode")
+            output = self._queries.actions([*batch.stacks, self._memory.first_carries(len(batch.stacks[0]))], key)
+            actions, _ = split_output(output, self._specs.action)
+            return self._specs.action.to_env(actions)
+        if batch.repeats_frames:
+            remedy = f"give it stacks of shape [batch, {self._frame_stack}, ...], oldest frame first"
+            self._note_first_steps("frame stack", remedy)
+        return self._specs.action.to_env(self._queries.actions(batch.stacks, key))
 
     @overload
-    def q_values(self, obs: Any, action: None = None) -> np.ndarray: ...
+    def q_values(
+        self, obs: Any, action: None = None, *, prev_action: Any = None, prev_reward: float | None = None
+    ) -> np.ndarray: ...
 
     @overload
-    def q_values(self, obs: Any, action: np.ndarray | float | Sequence[Any]) -> float: ...
+    def q_values(
+        self,
+        obs: Any,
+        action: np.ndarray | float | Sequence[Any],
+        *,
+        prev_action: Any = None,
+        prev_reward: float | None = None,
+    ) -> float: ...
 
-    def q_values(self, obs: Any, action: Any = None) -> np.ndarray | float:
+    def q_values(
+        self, obs: Any, action: Any = None, *, prev_action: Any = None, prev_reward: float | None = None
+    ) -> np.ndarray | float:
         """Returns the Q-value of an action, or without one an array with the Q-value of each discrete action.
 
-        An action that the observation's mask forbids has the value -inf. The frame stack does not change, so this can
-        be called before or after `act(obs)`.
+        An action that the observation's mask forbids has the value -inf. The frame stack and the memory do not change,
+        so this can be called before or after `act(obs)`. The last two arguments are as for that.
         """
         self._queries.check_has_values()
         spec = self._specs.action
@@ -94,6 +117,10 @@ class Policy:
             raise InputError("continuous actions have no list of Q-values. Name one, as in q_values(obs, action).")
         actions = None if action is None else read_action(spec, action)
         stack = self._episode.for_critics(obs)
+        if self._memory:
+            is_last = self._episode.was_added(obs)
+            previous = None if is_last else self._memory.previous_inputs(prev_action, prev_reward)
+            stack = [*stack, self._memory.value_carry(previous)]
         if not spec.discrete:
             return float(self._queries.values(stack, actions)[0])
         values = self._queries.values(stack, None)[0]
@@ -102,6 +129,15 @@ class Policy:
     def get_weights(self) -> dict[str, np.ndarray]:
         """Returns a copy of each of the policy's arrays, under the name that it has in `policy.safetensors`."""
         return {name: array.copy() for name, array in sorted(self._queries.arrays.items())}
+
+    def _note_first_steps(self, what: str, remedy: str) -> None:
+        """Says, once, that `act_batch` takes each observation for the start of an episode."""
+        if not self._has_noted_first_steps:
+            self._has_noted_first_steps = True
+            log.warning(
+                f"Notice: act_batch keeps no {what}, so it takes each observation for the first of an episode. "
+                f"For later steps, {remedy}."
+            )
 
     def _next_key(self) -> np.ndarray:
         return self._rng.integers(1 << 32, size=2, dtype=np.uint32)

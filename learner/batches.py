@@ -13,6 +13,7 @@ from headrace.configs.schema.common import Settings
 from headrace.core.messages import Block, TrainBatch
 from headrace.core.running_stats import RunningMeanStd
 from headrace.core.specs import Specs
+from headrace.learner.sequences import to_transitions, with_blank_sequences
 from headrace.learner.types import Observation
 
 # Normalised values are clipped to this, so that one that was nearly constant so far cannot swamp the others.
@@ -59,7 +60,7 @@ def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def blank_block(specs: Specs, frames_per_row: int) -> Block:
     """Returns a block of no transitions, with the dtypes and trailing shapes of a real one."""
     no_floats = np.zeros(0, np.float32)
-    return Block(
+    block = Block(
         frames=tuple(np.zeros((0, frames_per_row, *leaf.shape), leaf.dtype) for leaf in specs.leaves),
         shift=np.zeros(0, np.uint8),
         action=np.zeros((0, *specs.action.shape), specs.action.stored_dtype),
@@ -69,6 +70,7 @@ def blank_block(specs: Specs, frames_per_row: int) -> Block:
         id=np.zeros(0, np.int64),
         extras=tuple(np.zeros((0, *shape), np.float32) for _, shape in specs.extras),
     )
+    return with_blank_sequences(block, specs) if specs.memory else block
 
 
 def blank_normaliser(settings: Settings, specs: Specs) -> np.ndarray | None:
@@ -108,6 +110,8 @@ def to_batch(block: Block, specs: Specs, frame_stack: int, normaliser: Normalise
         return slice_each(frames, block.shift.astype(jnp.int32))
 
     leaves = normalised(block.frames, normaliser, specs)
+    if specs.memory:
+        return to_transitions(block, leaves, specs, frame_stack)
     obs = tuple(frames[:, :frame_stack] for frames in leaves)
     next_obs = tuple(next_stack(jnp.asarray(frames)) for frames in leaves)
     return TrainBatch(

@@ -9,18 +9,22 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from headrace.configs.networks.sizes import LearnerSize
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.sections import ModelSettings
 from headrace.core.messages import Block, TrainBatch
 from headrace.core.specs import Specs
 from headrace.learner.algorithms.base import Algorithm, build_algorithm
 from headrace.learner.batches import blank_block, blank_normaliser, for_device, to_batch
 from headrace.learner.compiling import all_equations, used_inputs
 from headrace.learner.fused import FusedUpdate, Inputs, TrainState
-from headrace.learner.types import Observation, PyTree
+from headrace.learner.networks.encoders import blank_observation
+from headrace.learner.networks.recurrent import NotOneMemory, with_carry, with_next_state
+from headrace.learner.types import Observation, PRNGKey, PyTree
 
 _KEY = np.zeros(2, np.uint32)
 _MAX_TRACED_BATCH_SIZE = 1 << 16  # even a trace allocates a few real arrays of a batch's length
@@ -44,11 +48,13 @@ def check_algorithm(settings: Settings, specs: Specs, frames_per_row: int) -> Dr
 
     Raises `UnsupportedAlgorithm` for a wrong result, and passes on any exception from the user's code.
     """
-    real_batch_size = settings.train_batch_size
-    batch_size = min(real_batch_size, _MAX_TRACED_BATCH_SIZE)
-    settings = settings.model_copy(update={"train_batch_size": batch_size})
+    real_batch_size = settings.rows_per_batch
+    settings = settings.model_copy(update={"train_batch_size": min(settings.train_batch_size, _MAX_TRACED_BATCH_SIZE)})
+    batch_size = settings.rows_per_batch
     # The extra fields are a part of the specs, so the algorithm is built once to read them, and again with them.
     specs = replace(specs, extras=_read_extra_fields(build_algorithm(settings, specs)))
+    if specs.memory:
+        specs = replace(specs, memory=replace(specs.memory, state_size=_recurrent_state_size(settings, specs)))
     algorithm = build_algorithm(settings, specs)
     fused = FusedUpdate(algorithm, settings, specs)
     empty_block = for_device(blank_block(specs, frames_per_row), specs)
@@ -61,7 +67,7 @@ def check_algorithm(settings: Settings, specs: Specs, frames_per_row: int) -> Dr
     update = fused.update.trace(state, inputs, np.uint32(0))
     new_state, priorities, metrics = update.out_info
     _check_shapes("the state that update returns", new_state.algorithm, state.algorithm)
-    _check_shapes("the priorities that update returns", priorities, block.reward)
+    _check_shapes("the priorities that update returns", priorities, block.weight)
     _check_metrics(metrics)
 
     weights = jax.eval_shape(algorithm.weights, state.algorithm)
@@ -78,7 +84,7 @@ def check_algorithm(settings: Settings, specs: Specs, frames_per_row: int) -> Dr
 def rates_that_update_reads(settings: Settings, specs: Specs, frames_per_row: int) -> set[str]:
     """Traces an update with the learning rates as inputs, and returns the keys of those that its new state follows."""
     fused = FusedUpdate(build_algorithm(settings, specs), settings, specs)
-    block = _abstract_block(for_device(blank_block(specs, frames_per_row), specs), 1, settings.train_batch_size)
+    block = _abstract_block(for_device(blank_block(specs, frames_per_row), specs), 1, settings.rows_per_batch)
     inputs = Inputs(block, np.float32(0), blank_normaliser(settings, specs))
     keys = list(settings.learning_rates)
 
@@ -99,6 +105,27 @@ def _read_extra_fields(algorithm: Algorithm) -> tuple[tuple[str, tuple[int, ...]
             f'extra_fields must give a shape for each name, as {{"cost": ()}} does, not {fields!r}'
         )
     return tuple((name, tuple(fields[name])) for name in sorted(fields))
+
+
+def _recurrent_state_size(settings: Settings, specs: Specs) -> int:
+    """Returns the number of values that the policy's recurrent cell carries from step to step."""
+    algorithm = build_algorithm(settings, specs)
+
+    def next_state(key: PRNGKey) -> jax.Array:
+        weights = algorithm.weights(algorithm.init(key))
+        _, state = with_next_state(algorithm.act, weights, blank_observation(specs, settings.frame_stack), None)
+        return state
+
+    try:
+        size = jax.eval_shape(next_state, _KEY).shape[1]
+    except NotOneMemory as error:
+        raise UnsupportedAlgorithm(str(error)) from None
+    units = settings.model.lstm_cell_size
+    if size != 2 * units and units != ModelSettings().lstm_cell_size:
+        raise UnsupportedAlgorithm(
+            "this cell takes the place of the LSTM, so remove model.lstm_cell_size. custom_model_config sets its size"
+        )
+    return size
 
 
 def _is_shape(value: object) -> bool:
@@ -151,9 +178,14 @@ def _check_hidden_leaves(
     needed = settings.policy_leaves(specs)
     if len(needed) == len(specs.leaves):
         return
-    trace = jax.make_jaxpr(lambda obs, weights, key: algorithm.act(weights, obs, key))  # the leaves come first
+
+    def act(leaves: Observation, weights: PyTree, key: PRNGKey | None) -> jax.Array:
+        if specs.memory:
+            leaves = with_carry(leaves, jnp.zeros((len(leaves[0]), specs.memory.carry_size(specs.action))), specs)
+        return algorithm.act(weights, leaves, key)
+
     for key in (None, _KEY):
-        is_used = used_inputs(trace(obs, weights, key))
+        is_used = used_inputs(jax.make_jaxpr(act)(obs[: len(specs.leaves)], weights, key))  # the leaves come first
         for index, leaf in enumerate(specs.leaves):
             if is_used[index] and index not in needed:
                 raise UnsupportedAlgorithm(

@@ -19,6 +19,7 @@ from headrace.learner.compiling import cpu_convolution_options, has_convolution
 from headrace.learner.cpu import kernels, products
 from headrace.learner.cpu.traces import changed
 from headrace.learner.networks.layers import computing_in
+from headrace.learner.sequences import sequence_priorities
 from headrace.learner.types import Metrics, PRNGKey, PyTree
 
 # It is folded into an update's key for the augmentation, and is far from the small numbers that algorithms fold in.
@@ -157,7 +158,7 @@ class FusedUpdate:
 
     def _zero_outputs(self, inputs: Inputs) -> tuple[jax.Array, Metrics]:
         """Returns the priorities and the sums of the metrics as they are before a block's first update."""
-        return jnp.zeros_like(inputs.batches.reward), {name: jnp.float32(0) for name in self._metric_names}
+        return jnp.zeros_like(inputs.batches.weight), {name: jnp.float32(0) for name in self._metric_names}
 
     def _step(self, carry: _Carry, inputs: Inputs, index: _Uint32) -> _Carry:
         self.compilations += 1  # Python code runs only while it is traced, which is once for each compilation
@@ -177,7 +178,7 @@ class FusedUpdate:
         transitions = jax.tree.map(lambda array: array[index], inputs.batches)
         batch = to_batch(transitions, self._specs, settings.frame_stack, inputs.normaliser)
         # Demonstrations come first in each batch.
-        is_demonstration = np.arange(len(transitions.reward)) < settings.demonstrations_per_batch
+        is_demonstration = np.arange(len(batch.reward)) < settings.demonstrations_per_batch
         batch = batch._replace(is_demonstration=is_demonstration)
         batch = self._augment(batch, jax.random.fold_in(key, _AUGMENTATION_KEY_INDEX))
         reward_scale = state.reward_scale if inputs.reward_scale is None else inputs.reward_scale
@@ -193,6 +194,8 @@ class FusedUpdate:
             algorithm_state, priorities, metrics = algorithm.update(state.algorithm, batch, key, clock)
         if reward_scale is not None:
             metrics = _with_reward_scale(metrics, reward_scale)
+        if self._specs.memory:
+            priorities = sequence_priorities(priorities, transitions)
         return TrainState(algorithm_state, state.key, updates, reward_scale), priorities, metrics
 
     def _output(self, carry: _Carry) -> UpdateOutput:

@@ -89,7 +89,7 @@ class Learner:
         self._specs = specs
         self._gamma = settings.gamma
         self._prioritized = settings.replay_buffer_config.prioritized
-        self._block_shape = (block_updates, settings.train_batch_size)
+        self._block_shape = (block_updates, settings.rows_per_batch)
         self._fused = FusedUpdate(self.algorithm, settings, specs)
         self._empty_request = TrainRequest(
             blank_block(specs, frames_per_row), updates=0, env_steps=0, normaliser=blank_normaliser(settings, specs)
@@ -104,7 +104,7 @@ class Learner:
         if self._on_cpu:
             # The state has about four numbers for each weight, and an update spends some eight operations on a weight.
             state_size = sum(leaf.size for leaf in jax.tree.leaves(self.state))
-            flops_per_update = 2 * settings.train_batch_size * state_size
+            flops_per_update = 2 * settings.steps_per_batch * state_size
             self._max_block_updates = max(1, min(block_updates, int(MAX_CPU_BLOCK_FLOPS / flops_per_update)))
         weight_count = sum(math.prod(shape) for _, shape, _ in self.weight_layout())
         self._has_large_weights = weight_count * np.float32().itemsize > LARGE_WEIGHTS_BYTES

@@ -18,9 +18,10 @@ LAST_NUMBER = {
     "custom_network": (200, 500),
     "multi_agent": (3, 3),
     "offline": (4, 10),
+    "recurrent": (-300, 0),
     "replay_alone": (0.9**4 - 1e-3, 0.9**4 + 1e-3),
 }
-MARKS = {"custom_algorithm": pytest.mark.long, "offline": pytest.mark.long}
+MARKS = dict.fromkeys(["custom_algorithm", "offline", "recurrent"], pytest.mark.long)
 
 
 def config_of(name):

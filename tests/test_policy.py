@@ -252,7 +252,7 @@ def test_the_actor_and_the_critics_each_need_only_their_own_parts(compilations):
     assert policy.act_batch([]).shape == (0, 2)
 
     policy.act({"seen": OBS[0]})
-    with pytest.raises(InputError, match=r"the critics see obs\['secret'\] in each frame"):
+    with pytest.raises(InputError, match=r"the critics see obs\['secret'\] in earlier steps"):
         policy.q_values({"secret": [2.0]}, [0.5, 350])
     policy.act({"seen": OBS[1], "secret": [1.0]})
     expected = by_hand.critics(state.critics, np.array([1, 2, 0.5, -0.5])).min()

@@ -1,5 +1,6 @@
 """Checks the observations and actions that a user gives to a trained policy, and turns them into its input."""
 
+import math
 from collections.abc import Collection
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -25,8 +26,9 @@ class Episode:
         self._stack = stack
         self._actor_leaves = actor_leaves
         self._critic_leaves = critic_leaves
-        # What only the critics see matters later only if it stays in the stack.
-        self._also_kept = set(critic_leaves) - set(actor_leaves) if stack > 1 else set()
+        # What only the critics see matters later only while it stays in the stack, or in their memory.
+        self._steps_kept = math.inf if specs.memory else stack
+        self._also_kept = set(critic_leaves) - set(actor_leaves) if self._steps_kept > 1 else set()
         self._frames = FrameStack(specs.leaves, 1, stack)
         self._steps = 0
         self._last_obs: object = None
@@ -49,18 +51,19 @@ class Episode:
         self._last_obs = obs
         return self._frames.arrays
 
-    def for_critics(self, obs: Any) -> list[np.ndarray]:
-        """Returns the stack that ends with this observation, and leaves the episode as it is.
+    def was_added(self, obs: Any) -> bool:
+        """Tells whether this is the very object that was added last, unchanged. Any other is the next observation."""
+        return self._steps > 0 and obs is self._last_obs and self._are_newest(self._read(obs, self._critic_leaves))
 
-        The observation is the next one, unless it is the very object that was added last, and has not changed.
-        """
+    def for_critics(self, obs: Any) -> list[np.ndarray]:
+        """Returns the stack that ends with this observation, and leaves the episode as it is."""
         leaves = self._read(obs, self._critic_leaves)
-        was_added = self._steps > 0 and obs is self._last_obs and self._are_newest(leaves)
+        was_added = self.was_added(obs)
         newest_step = self._steps - 1 if was_added else self._steps
         for index, step in self._gaps.items():
-            if newest_step - step < self._stack:
+            if newest_step - step < self._steps_kept:
                 name = self._specs.leaves[index].name
-                raise InputError(f"the critics see {name} in each frame of the stack, so act() must get it too.")
+                raise InputError(f"the critics see {name} in earlier steps too, so act() must get it too.")
         if was_added:
             return self._frames.arrays
         frames = deepcopy(self._frames)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from headrace.actors.policy.acting import observation_of, policy_output
 from headrace.actors.policy.numpy_policy import MAX_NUMPY_PRODUCTS, NumpyInference
 from headrace.actors.policy.translation import UnsupportedInNumpy, check_translation, translate
 from headrace.configs.schema.common import Settings
@@ -16,7 +17,7 @@ from headrace.core.imports import sparing_the_gpu
 from headrace.core.messages import Block, PolicySnapshot, Weights
 from headrace.core.specs import LeafSpec, Specs
 from headrace.learner.algorithms.base import build_algorithm
-from headrace.learner.batches import blank_normaliser, for_device, normalised, padded, to_batch
+from headrace.learner.batches import blank_normaliser, for_device, padded, to_batch
 from headrace.learner.compiling import cpu_convolution_options
 from headrace.learner.devices import inference_device
 from headrace.learner.trees import from_arrays
@@ -63,7 +64,7 @@ class Inference(NumpyInference):
 
         def act(fixed: list[Any], obs: Sequence[Any], key: PRNGKey | None = None) -> jax.Array:
             weights, normaliser = unpack(fixed)
-            return algorithm.act(weights, normalised(obs, normaliser, specs), key)
+            return policy_output(algorithm, weights, observation_of(obs, normaliser, specs), key, specs)
 
         def priorities(fixed: list[Any], block: Block) -> jax.Array:
             weights, normaliser = unpack(fixed)
@@ -71,12 +72,14 @@ class Inference(NumpyInference):
 
         def annotate(fixed: list[Any], obs: Sequence[Any], action: jax.Array, key: PRNGKey) -> dict[str, jax.Array]:
             weights, normaliser = unpack(fixed)
-            return cast(Any, algorithm).annotate(weights, normalised(obs, normaliser, specs), action, key)
+            return cast(Any, algorithm).annotate(weights, observation_of(obs, normaliser, specs), action, key)
 
         self.annotates = hasattr(algorithm, "annotate")
         self._functions: dict[str, Callable[..., Any]] = {"act": act, "priorities": priorities, "annotate": annotate}
         if envs * sum(leaf.size for leaf in self._weights) <= MAX_NUMPY_PRODUCTS:
             obs = [np.zeros((envs, settings.frame_stack, *leaf.shape), leaf.device_dtype) for leaf in specs.leaves]
+            if specs.memory:
+                obs.append(np.zeros((envs, specs.memory.carry_size(specs.action)), np.float32))
             with suppress(UnsupportedInNumpy):
                 numpy_policy = translate(act, self._fixed(), obs, samples)
                 check_translation(numpy_policy, act, samples, self._trials(obs), _cpu())
@@ -103,7 +106,6 @@ class Inference(NumpyInference):
         return PolicySnapshot(Weights(0, vector), self._normaliser)
 
     def act(self, obs: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns the agent's actions for an observation whose leaves are [envs, frame stack, ...]."""
         if self.numpy_policy:
             return super().act(obs)
         key = self._next_key() if self._samples else None
@@ -117,7 +119,7 @@ class Inference(NumpyInference):
         return jax.device_get(self._jitted["annotate"](self._on_cpu, tuple(obs), actions, self._next_key()))
 
     def greedy(self, obs: Sequence[jax.Array]) -> jax.Array:
-        """Computes greedy actions from the current weights in plain JAX, so that a caller can trace it."""
+        """Computes the greedy `policy_output` from the current weights in plain JAX, so that a caller can trace it."""
         return self._functions["act"](self._fixed(), obs)
 
     def priorities(self, block: Block) -> np.ndarray:
@@ -137,8 +139,9 @@ class Inference(NumpyInference):
         for trial in range(NUMPY_CHECK_TRIALS):
             if trial % 4 == 0:  # new weights take longer to generate than new observations
                 fixed = [_random_weights(rng, like) for like in self._fixed()]
-            frames = [_random_frames(rng, leaf, like) for leaf, like in zip(self._specs.leaves, obs, strict=True)]
-            yield fixed, frames
+            frames = [_random_frames(rng, leaf, like) for leaf, like in zip(self._specs.leaves, obs, strict=False)]
+            carry = [_random_weights(rng, like) for like in obs[len(frames) :]]
+            yield fixed, frames + carry
 
     def _next_key(self) -> np.ndarray:
         # A key is any two words, and keys that differ give independent streams.

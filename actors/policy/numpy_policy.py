@@ -86,7 +86,7 @@ class NumpyInference:
         self._changed()
 
     def act(self, obs: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns the agent's actions for an observation whose leaves are [envs, frame stack, ...]."""
+        """Returns `policy_output` for a policy's inputs, whose leaves are [envs, frame stack, ...]."""
         assert self.numpy_policy
         shape = self.numpy_policy.noise_shape
         return self.numpy_policy(obs, None if shape is None else self._rng.standard_normal(shape, np.float32))
@@ -118,6 +118,10 @@ def fill(shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:
 
 def concatenate(axis: int, *parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts, axis)
+
+
+def logistic(x: np.ndarray) -> np.ndarray:
+    return 0.5 * np.tanh(0.5 * x) + 0.5  # This form cannot overflow.
 
 
 def select(which: np.ndarray, if_false: np.ndarray, if_true: np.ndarray) -> np.ndarray:

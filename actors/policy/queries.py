@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from headrace.actors.policy.acting import observation_of, policy_output
 from headrace.actors.policy.inference import Inference
 from headrace.configs.schema.common import Settings
 from headrace.core.imports import sparing_the_gpu
@@ -15,9 +16,10 @@ from headrace.core.specs import Specs
 from headrace.errors import InputError
 from headrace.learner.algorithms.base import build_algorithm
 from headrace.learner.algorithms.discrete_actions import legal_actions
-from headrace.learner.batches import Normaliser, normalised
+from headrace.learner.batches import Normaliser
 from headrace.learner.compiling import cpu_convolution_options
 from headrace.learner.devices import inference_device
+from headrace.learner.networks.recurrent import with_next_state
 from headrace.learner.trees import from_arrays
 from headrace.learner.types import Observation, PRNGKey, PyTree
 
@@ -27,7 +29,8 @@ Arrays = dict[str, np.ndarray]  # named as in a checkpoint's files
 class PolicyQueries:
     """Holds a policy's weights and its critics, and runs them on the CPU.
 
-    An observation has one array of [batch, frame stack, ...] for each leaf, and actions are in the agent's units.
+    An observation has one array of [batch, frame stack, ...] for each leaf, and then the carry if the policy is
+    recurrent. Actions are in the agent's units.
     """
 
     @sparing_the_gpu()
@@ -70,7 +73,7 @@ class PolicyQueries:
                 self._why_no_critics = str(error)
 
     def actions(self, obs: Sequence[np.ndarray], key: np.ndarray | None) -> np.ndarray:
-        """Returns actions sampled with the key, or greedy ones without a key."""
+        """Returns `policy_output`, with actions that are sampled with the key, or greedy without a key."""
         batch_size = len(obs[0])
         padded_obs = tuple(_padded_to_power_of_two(frames) for frames in obs)
         return np.asarray(self._act(self._weights, self._normaliser, padded_obs, key))[:batch_size]
@@ -90,6 +93,27 @@ class PolicyQueries:
         self.check_has_values()
         weights = self._critics if self._critics_field else self._weights
         return self._reward_scale * np.array(self._action_values(weights, self._normaliser, tuple(obs), actions))
+
+    @property
+    def has_critics(self) -> bool:
+        """Whether Q-values come from networks other than the policy's, and those are loaded."""
+        return bool(self._critic_arrays) and hasattr(self._algorithm, "action_values")
+
+    def next_critic_state(self, obs: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the recurrent state that the critics move to on this observation, whose carry is their own."""
+        return np.asarray(self._next_critic_state(self._critics, self._normaliser, tuple(obs)))
+
+    @cached_property
+    def _next_critic_state(self) -> Callable[..., jax.Array]:
+        spec = self.specs.action
+
+        def next_state(critics: PyTree, normaliser: Normaliser | None, inputs: Observation) -> jax.Array:
+            obs = observation_of(inputs, normaliser, self.specs)
+            any_action = None if spec.discrete else jnp.zeros((len(inputs[0]), spec.size))
+            _, state = with_next_state(self._algorithm.action_values, critics, obs, any_action)
+            return state
+
+        return self._jit(next_state)
 
     @cached_property
     def _state_shapes(self) -> PyTree:
@@ -113,7 +137,7 @@ class PolicyQueries:
     @cached_property
     def _act(self) -> Callable[..., jax.Array]:
         def act(weights: PyTree, normaliser: Normaliser | None, obs: Observation, key: PRNGKey | None) -> jax.Array:
-            return self._algorithm.act(weights, normalised(obs, normaliser, self.specs), key)
+            return policy_output(self._algorithm, weights, observation_of(obs, normaliser, self.specs), key, self.specs)
 
         return self._jit(act)
 
@@ -124,7 +148,7 @@ class PolicyQueries:
         def action_values(
             weights: PyTree, normaliser: Normaliser | None, obs: Observation, actions: jax.Array | None
         ) -> jax.Array:
-            values = self._algorithm.action_values(weights, normalised(obs, normaliser, self.specs), actions)
+            values = self._algorithm.action_values(weights, observation_of(obs, normaliser, self.specs), actions)
             expected = (len(obs[0]), spec.size) if spec.discrete else (len(obs[0]),)
             if values.shape != expected:
                 raise InputError(f"{self.settings.run}: action_values returns shape {values.shape}, not {expected}.")

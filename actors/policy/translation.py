@@ -14,13 +14,15 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from headrace.actors.policy.numpy_policy import NumpyPolicy, broadcast, concatenate, fill, select
+from headrace.actors.policy.numpy_policy import NumpyPolicy, broadcast, concatenate, fill, logistic, select
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "abs": np.abs,
     "add": np.add,
     "div": np.divide,
     "eq": np.equal,
     "exp": np.exp,
+    "logistic": logistic,
     "max": np.maximum,
     "min": np.minimum,
     "mul": np.multiply,
@@ -28,6 +30,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "not": np.logical_not,
     "or": np.logical_or,
     "random_wrap": np.asarray,
+    "sqrt": np.sqrt,
     "stop_gradient": np.asarray,
     "sub": np.subtract,
     "tanh": np.tanh,

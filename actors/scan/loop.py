@@ -16,7 +16,9 @@ import numpy as np
 from headrace.actors.envs.infos import read_extra_field
 from headrace.actors.envs.jax_envs.base import KEY_SHAPE, EnvState, JaxEnv
 from headrace.actors.exploration import Draws, Exploration
+from headrace.actors.memory import split_output
 from headrace.actors.policy.frames import read_leaf
+from headrace.actors.record_checks import clipped_rewards
 from headrace.actors.scan.policy import PolicyInputs, TracedPolicy
 from headrace.actors.scan.totals import Totals
 from headrace.configs.schema.common import Settings
@@ -39,6 +41,7 @@ class Columns(NamedTuple):
     action: Any
     reward: Any
     extras: tuple[Any, ...]
+    state: Any  # In which a recurrent policy meets the observation. It is None unless the replay stores states.
     # The rest describes the episode so far. The runner reads it from each episode's last record.
     episode_return: Any
     episode_length: Any
@@ -51,6 +54,7 @@ class Carry(NamedTuple):
 
     states: EnvState
     frames: tuple[Any, ...]  # The input of the policy: for each leaf, [envs, frame stack, ...].
+    memory: Any  # A recurrent policy's own carry, as `headrace/core/memory.py` defines it, or None.
     ended: Any  # Whether the env must be reset before its next step.
     totals: Totals
     ou_state: Any
@@ -77,6 +81,8 @@ class ScanLoop:
         self._specs = specs
         self._num_envs = settings.num_envs_per_env_runner
         self._frame_stack = settings.frame_stack
+        self._clip_rewards = settings.clip_rewards
+        self._stored_size = specs.memory.stored_size if specs.memory else 0
         self._reductions: Mapping[str, str] = settings.info_metrics or {}
         self._reset_batch = math.ceil(self._num_envs * RESET_BATCH_FRACTION)
 
@@ -102,9 +108,11 @@ class ScanLoop:
         frames = [
             np.zeros((num_envs, self._frame_stack, *leaf.shape), leaf.device_dtype) for leaf in self._specs.leaves
         ]
+        memory = self._specs.memory
         return Carry(
             states=jax.tree.map(zeros, self._state_shapes),
             frames=tuple(frames),
+            memory=memory and np.zeros((num_envs, memory.carry_size(self._specs.action)), np.float32),
             ended=np.ones(num_envs, bool),
             totals=Totals.zeros(num_envs, self._reductions),
             ou_state=self._exploration.ou_state.astype(np.float32),
@@ -133,11 +141,17 @@ class ScanLoop:
 
             carry = jax.lax.while_loop(lambda carry: carry.ended.any(), reset_some, carry)
             policy_key = keys(2 * num_envs + 1) if draws.policy_seed is None else jnp.full(2, draws.policy_seed[t])
-            policy_actions = self._policy.act(inputs, carry.frames, policy_key)
+            obs = carry.frames if carry.memory is None else (*carry.frames, carry.memory)
+            policy_actions = self._policy.act(inputs, obs, policy_key)
+            state = None
+            if self._specs.memory:
+                policy_actions, state = split_output(policy_actions, self._specs.action)
             mask = None if self._specs.mask is None else carry.frames[self._specs.mask][:, -1]
             actions, ou_state = self._exploration.explored(draws, t, policy_actions, mask, carry.ou_state, jnp)
-            annotations = self._policy.annotate(inputs, carry.frames, actions, keys(2 * num_envs + 2))
-            return self._step(carry._replace(ou_state=ou_state), actions, annotations, keys(jnp.arange(num_envs)))
+            annotations = self._policy.annotate(inputs, obs, actions, keys(2 * num_envs + 2))
+            return self._step(
+                carry._replace(ou_state=ou_state), actions, state, annotations, keys(jnp.arange(num_envs))
+            )
 
         return jax.lax.fori_loop(0, steps, turn, carry._replace(num_records=jnp.zeros((), np.int32)))
 
@@ -161,13 +175,19 @@ class ScanLoop:
         return carry._replace(
             states=jax.tree.map(put, carry.states, states),
             frames=tuple(frames),
+            memory=None if carry.memory is None else put(carry.memory, 0),
             ended=put(carry.ended, False),
             columns=old._replace(env=env_column, kind=kinds, obs=obs_columns),
             num_records=carry.num_records + (envs < self._num_envs).sum(dtype=np.int32),
         )
 
-    def _step(self, carry: Carry, actions: jax.Array, annotations: Mapping[str, jax.Array], keys: jax.Array) -> Carry:
-        """Steps every env with its action, which is in the agent's units, and records the step."""
+    def _step(
+        self, carry: Carry, actions: jax.Array, state: Any, annotations: Mapping[str, jax.Array], keys: jax.Array
+    ) -> Carry:
+        """Steps every env with its action, which is in the agent's units, and records the step.
+
+        `state` is the one that a recurrent policy has moved to in choosing the actions.
+        """
         env_actions = self._specs.action.to_env(actions, jnp)
         states, obs, rewards, terminated, truncated, info = jax.vmap(self._env.step)(keys, carry.states, env_actions)
         leaves = self._leaves(obs)
@@ -180,6 +200,7 @@ class ScanLoop:
             action=env_actions,
             reward=rewards,
             extras=self._extras(annotations, info),
+            state=state if self._stored_size else None,
             episode_return=totals.returns,
             episode_length=states.steps,
             info={key: info[key] for key in self._info_shapes},
@@ -189,6 +210,10 @@ class ScanLoop:
             jnp.concatenate([stack[:, 1:], new[:, None].astype(stack.dtype)], axis=1)
             for stack, new in zip(carry.frames, leaves, strict=True)
         ]
+        if memory := self._specs.memory:
+            clipped = clipped_rewards(rewards.astype(np.float32), self._clip_rewards, jnp)
+            previous = memory.previous_inputs(self._specs.action, env_actions, clipped, jnp)
+            carry = carry._replace(memory=jnp.concatenate([state, *previous], axis=1))
         return carry._replace(
             states=states,
             frames=tuple(frames),
@@ -232,6 +257,7 @@ class ScanLoop:
             action=column(specs.action.stored_dtype, specs.action.shape),
             reward=column(np.float32),
             extras=tuple(column(np.float32, shape) for _, shape in specs.extras),
+            state=column(np.float32, (self._stored_size,)) if self._stored_size else None,
             episode_return=column(np.float32),
             episode_length=column(np.int32),
             info={key: column(like.dtype, like.shape) for key, like in self._info_shapes.items()},

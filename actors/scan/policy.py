@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
+from headrace.actors.policy.acting import observation_of, policy_output
 from headrace.actors.policy.inference import weight_shapes
 from headrace.configs.schema.common import Settings
 from headrace.core.specs import Specs
 from headrace.core.vectors import split_vector
 from headrace.learner.algorithms.base import build_algorithm
-from headrace.learner.batches import blank_normaliser, normalised
+from headrace.learner.batches import blank_normaliser
 from headrace.learner.types import PRNGKey, PyTree
 
 
@@ -41,8 +42,9 @@ class TracedPolicy:
         return inputs._replace(weights=jax.tree.unflatten(structure, leaves))
 
     def act(self, inputs: PolicyInputs, obs: Sequence[jax.Array], key: PRNGKey) -> jax.Array:
-        obs = normalised(obs, inputs.normaliser, self._specs)
-        return self._algorithm.act(inputs.weights, obs, key if self._samples else None)
+        """Returns `policy_output`. A recurrent policy's carry follows the leaves in `obs`."""
+        obs = observation_of(obs, inputs.normaliser, self._specs)
+        return policy_output(self._algorithm, inputs.weights, obs, key if self._samples else None, self._specs)
 
     def annotate(
         self, inputs: PolicyInputs, obs: Sequence[jax.Array], actions: jax.Array, key: PRNGKey
@@ -50,5 +52,5 @@ class TracedPolicy:
         """Returns those of the algorithm's extra fields that it computes itself, for the actions that are taken."""
         if not (self._specs.extras and hasattr(self._algorithm, "annotate")):
             return {}
-        obs = normalised(obs, inputs.normaliser, self._specs)
+        obs = observation_of(obs, inputs.normaliser, self._specs)
         return cast(Any, self._algorithm).annotate(inputs.weights, obs, actions, key)

@@ -14,6 +14,7 @@ from headrace.actors.envs.infos import BatchInfo
 from headrace.actors.envs.spaces import specs_of
 from headrace.actors.exploration import Draws, Exploration
 from headrace.actors.initial_priorities import InitialPriorities
+from headrace.actors.memory import StoredStates
 from headrace.actors.policy.frames import check_fits_dtype
 from headrace.actors.policy.inference import Inference
 from headrace.actors.recorder import Recording
@@ -53,6 +54,7 @@ class ScanRunner(BaseRunner):
         self._steps = 0
         self._episodes: list[tuple[float, int]] = []
         self._episode_metrics: list[dict[str, float]] = []
+        self._stored_states = StoredStates(specs.memory, self._num_envs) if specs.memory and layout.state_size else None
 
         self._exploration = Exploration(settings, specs, runner=index, envs=self._num_envs, rng=self._rng)
         self._metrics = self._make_metrics(self._num_envs, Unavailable("env", "a JAX env has no state of its own"))
@@ -114,7 +116,8 @@ class ScanRunner(BaseRunner):
         self._steps = 0
         self._episodes = []
         self._episode_metrics = []
-        return self._fragment_of(recording, episode_metrics)
+        states = self._stored_states.take() if self._stored_states else None
+        return self._fragment_of(recording, episode_metrics)._replace(states=states)
 
     def close(self) -> None:
         with self._blame_env("closing"):
@@ -177,6 +180,8 @@ class ScanRunner(BaseRunner):
             records[field][starts] = 0  # The loop has left older values there.
         self._records.append(records)
         self._env_indices.append(columns.env.copy())
+        if self._stored_states:
+            self._stored_states.add(columns.kind, columns.env, columns.state)
         self._steps += steps * self._num_envs
         self._end_episodes(columns, np.flatnonzero(columns.kind > StepType.STEP))
 

@@ -30,7 +30,7 @@ from headrace.errors import UserCodeError, suggestion
 _TOP_LEVEL_KEYS = EXPERIMENT_KEYS + RLLIB_EXPERIMENT_KEYS
 _OPTION_KEYS = set(_TOP_LEVEL_KEYS) - {"env", "run", "stop", "config"}
 # These are algorithms of RLlib that Headrace lacks, so their names are not taken for misspellings.
-_OTHER_OFF_POLICY = ("MADDPG", "QMIX", "R2D2", "RNNSAC")
+_OTHER_OFF_POLICY = ("MADDPG", "QMIX", "RNNSAC")
 _SWITCHES_OF_DQN = {
     "QRDQN": "num_quantiles above 1",
     "IQN": "num_quantiles above 1 and implicit_quantiles: true",
@@ -205,6 +205,8 @@ def algorithm_of(written: Written, diagnostics: Diagnostics) -> type[Settings] |
     else:
         cause = f"{run} is not supported"
     hint = "" if run in _ON_POLICY + _OTHER_OFF_POLICY else suggestion(run, ALGORITHMS)
+    if run == "RNNSAC":
+        hint = " SAC with model.use_lstm is recurrent."
     if run is None:
         hint = " With `recipe: auto`, Headrace chooses one."
     elif isinstance(run, str) and run in _SWITCHES_OF_DQN:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from headrace.configs.networks.obs_keys import ObsKeys, seen_specs
-from headrace.configs.networks.shapes import convolutions, dense_stacks, impala_convolutions
+from headrace.configs.networks.shapes import convolutions, dense_stacks, impala_convolutions, layers_before_lstm
 from headrace.configs.schema.sections import EncoderSettings, NetworkSettings
 
 if TYPE_CHECKING:
@@ -46,7 +46,15 @@ class SizeCounter:
                     size = encoder.impala_pool_size**2 * channels
                     self._add_values(size)
             features += size
-        return 1 if encoder.custom_model else features
+        if encoder.custom_model:
+            features = 1
+        if self.specs.memory:
+            for stack in layers_before_lstm(encoder, self.specs):
+                features = self.add_dense(features, stack.widths)
+            units = self.specs.memory.lstm_size
+            self.add_dense(features + units, [4 * units])
+            features += units
+        return features
 
     def add_dense(self, inputs: int, widths: Sequence[int], copies: int = 1) -> int:
         """Adds `copies` copies of a stack of dense layers, and returns the width of the stack's output."""

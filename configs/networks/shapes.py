@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from headrace.configs.schema.sections import CriticSettings, EncoderSettings, NetworkSettings
+from headrace.configs.schema.sections import CriticSettings, EncoderSettings, NetworkSettings, QModelSettings
 
 if TYPE_CHECKING:
     from headrace.core.specs import LeafSpec, Specs
@@ -65,11 +65,25 @@ def dense_stacks(network: NetworkSettings, specs: "Specs", takes_action: bool) -
     """Returns the stacks of dense layers between a network's encoder and its head."""
     is_fully_encoded = network.custom_model or all(leaf.image_axes for leaf in specs.leaves)
     stacks = []
-    if takes_action or not is_fully_encoded:
+    if takes_action or not (is_fully_encoded or has_recurrent_fcnet(network)):
         stacks.append(DenseStack("fcnet", network.fcnet_hiddens, network.fcnet_activation))
     if takes_action and isinstance(network, CriticSettings):
         stacks.append(DenseStack("fusionnet", network.fusionnet_hiddens, network.fusionnet_activation))
     return [*stacks, DenseStack("post_fcnet", network.post_fcnet_hiddens, network.post_fcnet_activation)]
+
+
+def has_recurrent_fcnet(network: EncoderSettings) -> bool:
+    """Returns whether a section's `fcnet_hiddens` come before an LSTM, and so belong to the encoder."""
+    return isinstance(network, QModelSettings) and network.use_lstm
+
+
+def layers_before_lstm(network: EncoderSettings, specs: "Specs") -> list[DenseStack]:
+    """Returns the stacks of dense layers between the convolutions, if there are any, and the LSTM."""
+    if not has_recurrent_fcnet(network):
+        return []
+    assert isinstance(network, NetworkSettings)
+    without_lstm = network.model_copy(update={"use_lstm": False})
+    return [stack for stack in dense_stacks(without_lstm, specs, takes_action=False) if stack.name == "fcnet"]
 
 
 def convolutions(filters: Sequence[ConvFilter] | None, leaf: "LeafSpec") -> list[Convolution]:

@@ -26,7 +26,7 @@ def learner_size(settings: Settings, specs: "Specs") -> LearnerSize:
     values_per_transition = counter.values + counter.widest + counter.loss_values + _padded_pixels(settings, specs)
     return LearnerSize(
         state_bytes=FLOAT_BYTES * STATE_COPIES * counter.weights,
-        update_bytes=FLOAT_BYTES * settings.train_batch_size * values_per_transition,
+        update_bytes=FLOAT_BYTES * settings.steps_per_batch * values_per_transition,
     )
 
 

@@ -36,6 +36,9 @@ ALIASES = {
     "replay_buffer_config.prioritized_replay_beta_annealing_timesteps": "prioritized_replay_beta_annealing_timesteps",
     "worker_side_prioritization": "replay_buffer_config.worker_side_prioritization",
     "multiagent.count_steps_by": "count_steps_by",
+    "burn_in": "replay_buffer_config.replay_burn_in",
+    "replay_buffer_config.zero_init_states": "zero_init_states",
+    "replay_buffer_config.replay_zero_init_states": "zero_init_states",
     "callbacks_class": "callbacks",
     "grad_norm_clipping": "grad_clip",
     "Q_model": "q_model_config",
@@ -98,6 +101,7 @@ WITHOUT_EFFECT: dict[str, str] = {
     "a network always ends in a linear layer": "model.no_final_linear",
     "only the critics of SAC and its variants have a fusion network": """
         model.fusionnet_hiddens model.fusionnet_activation""",
+    "the LSTM has initialisers of its own": "model.lstm_*_initializer*",
     "time limits always bootstrap": "soft_horizon no_done_at_end",
     "actions are always within their bounds": "clip_actions",
     "replay stores each frame once, uncompressed": "compress_observations",
@@ -116,11 +120,10 @@ WITHOUT_EFFECT: dict[str, str] = {
         policy_map_* policy_mapping_fn policies_to_train policy_states_* replay_mode
         replay_buffer_config.replay_mode""",
     "it tunes a feature that is off": """
-        model.max_seq_len model.lstm_* model.attention_* model._time_major model.conv_transpose_* input_?* offline_*
+        model.attention_* model._time_major model.conv_transpose_* input_?* offline_*
         *_offline_eval_* *_per_eval_runner dataset_num_iters_* prelearner_* materialize_* map_batches_kwargs
         iter_batches_kwargs actions_in_input_normalized postprocess_inputs shuffle_buffer_size ignore_final_observation
-        off_policy_estimation_methods ope_* replay_buffer_config.replay_zero_init_states
-        replay_buffer_config.zero_init_states evaluation_auto_duration_*""",
+        off_policy_estimation_methods ope_* evaluation_auto_duration_*""",
     "it sets up a part of RLlib that Headrace does not have": """
         log_level log_sys_usage log_gradients logger_* monitor record_env render_env disable_env_checking
         max_requests_in_flight_* timeout_s_* sample_timeout_s collect_metrics_timeout metrics_episode_collection_*
@@ -160,12 +163,7 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
         "Only BC, TD3BC, IQL and CQL learn from offline data alone. For the others, see demonstrations.",
         ("sampler", None),
     ),
-    "model.use_lstm model.use_attention": ("Recurrent policies are not supported; frame_stack gives memory.", _OFF),
-    "replay_buffer_config.storage_unit": ("Replay holds single transitions.", ("timesteps", None)),
-    "replay_sequence_length *.replay_sequence_length *.replay_burn_in burn_in_len": (
-        "Replay holds single transitions.",
-        (None, 0, 1),
-    ),
+    "model.use_attention": ("model.use_lstm gives a policy memory, and a custom_model may be your own cell.", _OFF),
     "parameter_noise": ("ParameterNoise is not supported; noisy: true explores through the weights.", _OFF),
     "use_state_preprocessor": ("Images get convolutions without it; model.custom_model takes your own.", _OFF),
     "model.custom_preprocessor observation_fn env_task_fn _env_to_module_connector _module_to_env_connector": (

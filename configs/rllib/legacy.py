@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from headrace.configs.diagnostics import Diagnostics, Origin
 from headrace.configs.loading.entries import DEFAULT_RANK, Entries, Entry, Layer
-from headrace.configs.rllib import callbacks, legacy_exploration
+from headrace.configs.rllib import callbacks, legacy_exploration, legacy_memory
 from headrace.configs.rllib.initializers import check_initializers
 from headrace.configs.schema.algorithms import DDPGSettings, DQNSettings, QSettings, SACSettings
 from headrace.configs.schema.common import Settings
@@ -41,6 +41,7 @@ KEYS = [
     "soft_q",
     "train_batch_size_per_learner",
     *callbacks.FUNCTION_KEYS,
+    *legacy_memory.KEYS,
     *(f"exploration_config.{part}" for part in legacy_exploration.EPSILON_PARTS),
 ]
 
@@ -48,6 +49,7 @@ KEYS = [
 def rewrite(entries: Entries, kind: type[Settings]) -> None:
     """Replaces the older keys among the entries with keys of the settings class `kind`."""
     _rewrite_model_config(entries, kind)
+    legacy_memory.rewrite(entries, kind)
     check_initializers(entries)
     callbacks.rewrite_functions(entries)
     _rewrite_superseded_keys(entries)
@@ -216,7 +218,8 @@ def _check_batch_mode(entries: Entries, settings_type: type[Settings]) -> None:
     if not mode or mode.value != "complete_episodes":
         return
     intensity = entries.get("training_intensity")
-    if settings_type.ape_x or (intensity and intensity.value is not None):
+    default = settings_type.model_fields["training_intensity"].default
+    if settings_type.ape_x or (intensity.value if intensity else default) is not None:
         entries.diagnostics.notice(mode.origin, "has no effect: training_intensity sets the replay ratio.")
     else:
         entries.diagnostics.problem(

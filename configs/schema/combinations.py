@@ -5,7 +5,7 @@ from itertools import chain
 
 from headrace.configs.diagnostics import Diagnostics, Origins, origin_of
 from headrace.configs.loading.entries import path_of
-from headrace.configs.schema import inactive
+from headrace.configs.schema import inactive, memory
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.hindsight import hindsight_conflicts
 from headrace.configs.schema.rules import Conflict
@@ -13,7 +13,8 @@ from headrace.configs.schema.rules import Conflict
 
 def check_combinations(settings: Settings, origins: Origins, diagnostics: Diagnostics) -> None:
     """Adds a problem to `diagnostics` for each conflict, and a notice for each key that was set to no effect."""
-    for conflict in chain(_shared_conflicts(settings), hindsight_conflicts(settings), settings.conflicting_keys()):
+    of_features = chain(hindsight_conflicts(settings), memory.conflicts(settings))
+    for conflict in chain(_shared_conflicts(settings), of_features, settings.conflicting_keys()):
         paths = [path_of(key) for key in conflict.keys.split()]
         blamed = next((path for path in paths if path in origins), paths[-1])
         diagnostics.problem(origin_of(blamed, origins), conflict.message)
@@ -35,11 +36,12 @@ def _shared_conflicts(settings: Settings) -> Iterator[Conflict]:
         )
 
     gpus = settings.num_gpus or 0
-    batch_size = settings.train_batch_size
+    batch_size = settings.rows_per_batch
     if gpus > 1 and batch_size % gpus:
+        batch = f"{batch_size} sequences" if settings.is_recurrent else batch_size
         yield Conflict(
             "num_gpus",
-            f"{gpus} GPUs cannot share a train_batch_size of {batch_size} evenly. Make it a multiple of {gpus}.",
+            f"{gpus} GPUs cannot share a train_batch_size of {batch} evenly. Make it a multiple of {gpus}.",
         )
 
     demonstrations = settings.demonstrations

@@ -35,6 +35,7 @@ class Settings(SharedKeys):
     imported: ClassVar[bool] = True  # False for a user's algorithm that was not imported, whose own keys are unknown.
     ape_x: ClassVar[bool] = False
     unsupported_keys: ClassVar[str] = ""  # An actor-critic refuses these inherited keys, unless at their defaults.
+    why_no_memory: ClassVar[str] = ""  # If it cannot take `model.use_lstm`: the words that follow its name to say why.
 
     # The rules that an algorithm overrides. Where two rules name one key, the first gives the notice its reason.
 
@@ -162,6 +163,31 @@ class Settings(SharedKeys):
     def demonstrations_per_batch(self) -> int:
         """The number of transitions in each batch that come from the demonstrations."""
         return round(self.demonstrations.share * self.train_batch_size) if self.demonstrations.source else 0
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether the policy has memory, and the replay therefore holds sequences."""
+        return self.model.use_lstm
+
+    @property
+    def sequence_length(self) -> int:
+        """The most steps that are learned from in one row of the replay, which is 1 unless the policy is recurrent."""
+        return self.model.max_seq_len - self.burn_in_len if self.is_recurrent else 1
+
+    @property
+    def burn_in(self) -> int:
+        """The number of steps before those, over which the network is unrolled too."""
+        return self.burn_in_len + self.replay_buffer_config.replay_burn_in if self.is_recurrent else 0
+
+    @property
+    def rows_per_batch(self) -> int:
+        """The number of transitions in a batch, or of sequences if the policy is recurrent."""
+        return self.train_batch_size
+
+    @property
+    def steps_per_batch(self) -> int:
+        """The number of observations on which one pass of a network over a batch computes."""
+        return self.rows_per_batch * (self.burn_in + self.sequence_length)
 
     @property
     def n_steps(self) -> tuple[int, int]:

@@ -12,9 +12,10 @@ from headrace.configs.diagnostics import Origins
 from headrace.configs.loading.entries import path_of
 from headrace.configs.loading.files import KeyPath
 from headrace.configs.networks.images import misfits
-from headrace.configs.networks.shapes import dense_stacks, with_model
+from headrace.configs.networks.shapes import dense_stacks, layers_before_lstm, with_model
 from headrace.configs.recipes.summary import ORIGIN as RECIPE
 from headrace.configs.rllib.legacy import KEYS_OF_OUR_DUMP
+from headrace.configs.schema import memory
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.data import ReadingSettings
@@ -62,6 +63,7 @@ def notices(rules: Iterable[Inactive], values: BaseModel, origins: Origins) -> l
 def for_settings(settings: Settings) -> Iterator[Inactive]:
     """Yields the keys that other keys switch off."""
     yield from _shared_keys(settings)
+    yield from memory.inactive_keys(settings)
     yield from _exploration_keys(settings)
     yield from settings.inactive_keys()
     if settings.run in ALGORITHMS:  # A user's algorithm may build its networks from any key.
@@ -217,7 +219,8 @@ def _initializer_keys_for(settings: Settings, specs: "Specs") -> Iterator[Inacti
                 built.add("conv")
             if isinstance(network, NetworkSettings):
                 takes_action = isinstance(network, CriticSettings) and not specs.action.discrete
-                built |= {stack.name for stack in dense_stacks(network, specs, takes_action) if stack.widths}
+                stacks = layers_before_lstm(network, specs) + dense_stacks(network, specs, takes_action)
+                built |= {stack.name for stack in stacks if stack.widths}
         for target in TARGETS:
             stack = target.rpartition("_")[0]
             if stack not in built:

@@ -65,6 +65,7 @@ class OfflineKeys(_Base):
 
     # An update's cost, as a multiple of one forward and backward pass of every network. It sizes the blocks.
     update_cost: ClassVar[int] = 1
+    why_no_memory: ClassVar[str] = "which learns from single logged transitions. frame_stack gives it memory"
 
     train_batch_size: PositiveCount = 256
     observation_filter: Filter = "MeanStdFilter"

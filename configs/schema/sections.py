@@ -146,16 +146,30 @@ class CriticSettings(NetworkSettings):
     """The activation after each layer of `fusionnet_hiddens`."""
 
 
-class AtariSettings(Section):
-    """The keys of the Atari preprocessing, which RLlib keeps under `model`."""
+class ModelSettings(Section):
+    """The keys that `model` has in every algorithm: those of the Atari preprocessing, and of a recurrent policy."""
+
+    shape_keys = "use_lstm lstm_cell_size max_seq_len lstm_use_prev_action lstm_use_prev_reward"
+    size_keys = "lstm_cell_size max_seq_len"
 
     dim: PositiveCount = 84
     """The height and width, in pixels, to which Atari frames are resized."""
     framestack: bool = True
     """Whether to stack four Atari frames. `frame_stack` overrides it."""
+    use_lstm: bool = False
+    """Whether the networks have [memory](memory.md): an LSTM after the encoder, or a `custom_model` that is a
+    recurrent cell. The replay then holds sequences."""
+    lstm_cell_size: PositiveCount = 256
+    """The number of the LSTM's units."""
+    max_seq_len: PositiveCount = 20
+    """The number of steps in a sequence, which includes `burn_in_len`. Gradients reach back no further."""
+    lstm_use_prev_action: bool = False
+    """Whether the previous action is an input of the LSTM."""
+    lstm_use_prev_reward: bool = False
+    """Whether the previous reward is an input of the LSTM."""
 
 
-class QModelSettings(AtariSettings, NetworkSettings):
+class QModelSettings(ModelSettings, NetworkSettings):
     """The `model` section of an algorithm that has a single network."""
 
     conv_activation: InheritedActivation = "relu"
@@ -165,6 +179,8 @@ class QModelSettings(AtariSettings, NetworkSettings):
 
 class ReplaySettings(Section):
     """The keys of `replay_buffer_config`. The subclasses only change defaults."""
+
+    shape_keys = "replay_burn_in"
 
     type: BufferType = "PrioritizedEpisodeReplayBuffer"
     """How transitions are sampled: `PrioritizedEpisodeReplayBuffer` by priority, or `EpisodeReplayBuffer` uniformly.
@@ -179,6 +195,8 @@ class ReplaySettings(Section):
     """The eps that is added to every priority, so that every transition can be sampled."""
     worker_side_prioritization: bool = False
     """Whether env runners compute each transition's first priority. Otherwise it gets the highest priority so far."""
+    replay_burn_in: Count = 0
+    """A burn-in, like `burn_in_len`, whose steps are added to `model.max_seq_len`."""
 
     @property
     def prioritized(self) -> bool:

@@ -11,8 +11,8 @@ from headrace.configs.schema.data import DemonstrationSettings
 from headrace.configs.schema.hindsight import Hindsight
 from headrace.configs.schema.intervals import IntervalValue
 from headrace.configs.schema.sections import (
-    AtariSettings,
     EvaluationSettings,
+    ModelSettings,
     OptimizerSettings,
     ReplaySettings,
     Section,
@@ -53,7 +53,7 @@ Filter = Annotated[Literal["NoFilter", "MeanStdFilter"], BeforeValidator(_filter
 class SharedKeys(Section):
     """The keys that every algorithm has. `Settings` adds the values that follow from them."""
 
-    shape_keys = "frame_stack n_step observation_filter filter_pixels"
+    shape_keys = "frame_stack n_step observation_filter filter_pixels burn_in_len zero_init_states"
     size_keys = "train_batch_size frame_stack augmentation_config"
 
     # The env and its observations.
@@ -94,7 +94,7 @@ class SharedKeys(Section):
     """Limits each dimension of a Box of actions to this distance from 0. An unbounded action space needs it."""
     explore: bool = True
     """Whether env runners explore. With `false` they act greedily."""
-    model: AtariSettings = AtariSettings()
+    model: ModelSettings = ModelSettings()
 
     # Processes and devices.
     num_env_runners: Count = 0
@@ -124,7 +124,8 @@ class SharedKeys(Section):
     """Sets the replay ratio if `training_intensity` is unset: the learner makes one update each time that every env
     has taken this many steps. `auto` means the value of `n_step`."""
     train_batch_size: PositiveCount = 32
-    """The number of transitions in the batch of one update."""
+    """The number of transitions in the batch of one update. With `model.use_lstm` it counts sequences, except in
+    R2D2."""
     training_intensity: Positive | None = None
     """The replay ratio, as the number of transitions trained on for each env step."""
     num_steps_sampled_before_learning_starts: Count = 1000
@@ -153,6 +154,12 @@ class SharedKeys(Section):
     grad_clip_by: Literal["global_norm", "norm", "value"] = "global_norm"
     """What `grad_clip` limits: the gradient's `global_norm`, each tensor's `norm`, or each `value`."""
     replay_buffer_config: ReplaySettings = ReplaySettings()
+    burn_in_len: Count = 0
+    """The number of a sequence's first steps that only bring the recurrent state up to date, and are not learned
+    from."""
+    zero_init_states: bool = False
+    """Whether each sequence starts from a recurrent state of zeros. Otherwise the replay stores the state that the
+    policy had there, which an actor-critic can use only with `model.share_encoder`."""
     final_prioritized_replay_beta: Share | None = None
     """If set, `replay_buffer_config.beta` is annealed linearly to this value."""
     prioritized_replay_beta_annealing_timesteps: PositiveCount = 20_000

@@ -53,12 +53,16 @@ class Fragment(NamedTuple):
     steps_held: int = 0  # that the runner has made so far, and holds back for hindsight until their episodes end
     agent_steps: int = 0  # of a multi-agent env
     return_stats: ReturnStats | None = None  # of these steps, with `scale_rewards`
+    states: np.ndarray | None = None  # the recurrent state to store with each sequence that the records complete
 
     def after(self, ahead: "Fragment") -> "Fragment":
         """Returns this fragment with the steps that the runner made ahead of its request in front."""
         priorities = None
         if ahead.priorities is not None and self.priorities is not None:
             priorities = np.concatenate([ahead.priorities, self.priorities])
+        states = None
+        if ahead.states is not None and self.states is not None:
+            states = np.concatenate([ahead.states, self.states])
         return self._replace(
             records=joined([ahead.records, self.records], self.records.dtype),
             envs=np.concatenate([ahead.envs, self.envs]),
@@ -66,6 +70,7 @@ class Fragment(NamedTuple):
             agent_steps=ahead.agent_steps + self.agent_steps,
             episodes=ahead.episodes + self.episodes,
             priorities=priorities,
+            states=states,
             obs_stats=ahead.obs_stats.merged(self.obs_stats) if ahead.obs_stats and self.obs_stats else None,
             return_stats=ahead.return_stats.merged(self.return_stats) if ahead.return_stats else None,
             env_s=ahead.env_s + self.env_s,
@@ -78,7 +83,11 @@ class Fragment(NamedTuple):
     def summary(self, stored_transitions: int) -> "Fragment":
         """Returns the counts without the records, which is all that the coordinator needs once a shard has them."""
         return self._replace(
-            records=self.records[:0], envs=self.envs[:0], priorities=None, stored_transitions=stored_transitions
+            records=self.records[:0],
+            envs=self.envs[:0],
+            priorities=None,
+            states=None,
+            stored_transitions=stored_transitions,
         )
 
 
@@ -91,10 +100,26 @@ class RunnerCall(NamedTuple):
     weights_version: int | None  # None if the runner wants no further request
 
 
+class Sequences(NamedTuple):
+    """What a block of sequences has beyond a block of transitions. Time counts observations, from the burn-in on.
+
+    A burn-in that would start before its episode is filled up with the episode's first observation.
+    """
+
+    length: np.ndarray  # the number of steps that are learned from
+    is_first: np.ndarray  # [sequences, time]: whether the observation begins an episode
+    prev_action: np.ndarray  # [sequences, time, ...]: the action that led to the observation
+    prev_reward: np.ndarray
+    state: np.ndarray  # [sequences, values]: the stored recurrent state, which has no values if none is stored
+
+
 class Block(NamedTuple):
     """The transitions of several batches, sampled at once. Frames are sent once each, and stacked on the device.
 
     With a frame stack of s, `obs` is `frames[:, :s]` and `next_obs` is the s frames from `shift` on.
+
+    For a recurrent agent, each entry is a sequence with one weight and one id. Its frames cover all of it, and the
+    other arrays have a second axis, over the steps that are learned from.
     """
 
     frames: tuple[np.ndarray, ...]  # for each leaf of the observation: [transitions, frames, ...]
@@ -105,6 +130,7 @@ class Block(NamedTuple):
     weight: np.ndarray  # the importance weight
     id: np.ndarray  # by which the transition's priority is updated
     extras: tuple[np.ndarray, ...] = ()  # as in `Specs.extras`, of the step that has the action
+    sequences: tuple[np.ndarray, ...] = ()  # the fields of `Sequences`, for a recurrent agent
 
     @classmethod
     def combined(cls, blocks: Sequence["Block"], combine: Callable[..., np.ndarray]) -> "Block":

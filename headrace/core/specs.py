@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from headrace.core.memory import MemorySpec
+
 SMALLEST_IMAGE = 8  # pixels a side; smaller grids are flattened unless conv_filters is set
 _PIXEL_DTYPES = ("uint8", "bool")
 
@@ -197,6 +199,7 @@ class Specs:
     filter_pixels: bool = field(default=False, compare=False)  # a run's choice, like a leaf's `chosen_axes`
     # With hindsight, the number of goals stored with each step and of rewards with each goal. It too is a run's choice.
     relabelled_shape: tuple[int, ...] = field(default=(), compare=False)
+    memory: MemorySpec | None = field(default=None, compare=False)  # set in a run whose policy is recurrent
     # The names of a multi-agent env's possible agents. A policy also fits a team of another size, so they may differ.
     agents: tuple[str, ...] = field(default=(), compare=False)
 
@@ -270,7 +273,7 @@ class Specs:
 
     def to_json(self) -> dict[str, Any]:
         """Returns the specs as plain data, without the entries of features that the run does not use."""
-        optional = ("agents", "relabelled_shape")
+        optional = ("agents", "memory", "relabelled_shape")
         return {name: value for name, value in asdict(self).items() if name not in optional or value}
 
     @classmethod
@@ -282,8 +285,12 @@ class Specs:
         extras = tuple((name, tuple(shape)) for name, shape in data.get("extras", ()))  # format 1 has none
         action = ActionSpec(**with_tuples(data["action"]))
         specs = cls(leaves, action, mask=data["mask"], extras=extras, filter_pixels=data.get("filter_pixels", False))
-        specs = replace(specs, relabelled_shape=tuple(data.get("relabelled_shape", ())))
-        return replace(specs, agents=tuple(data.get("agents", ())))
+        return replace(
+            specs,
+            relabelled_shape=tuple(data.get("relabelled_shape", ())),
+            memory=MemorySpec(**data["memory"]) if "memory" in data else None,
+            agents=tuple(data.get("agents", ())),
+        )
 
 
 def _nest(entries: list[tuple[LeafPath, Any]]) -> Any:

@@ -139,9 +139,17 @@ class Algorithm:
         metrics = with_older_names(evaluation_result(evaluation))["evaluation"]
         return {**metrics, "evaluation": metrics}  # RLlib's versions differ in whether they nest the metrics
 
-    def compute_single_action(self, observation: Any, explore: bool | None = None, policy_id: Any = None) -> Any:
-        """Returns `get_policy().act(observation, explore)`. With a frame stack, reset that policy for each episode."""
-        return self.get_policy().act(observation, explore=bool(explore))
+    def compute_single_action(
+        self,
+        observation: Any,
+        explore: bool | None = None,
+        policy_id: Any = None,
+        *,
+        prev_action: Any = None,
+        prev_reward: float | None = None,
+    ) -> Any:
+        """Returns what `get_policy().act` does. With a frame stack or memory, reset that policy for each episode."""
+        return self.get_policy().act(observation, bool(explore), prev_action=prev_action, prev_reward=prev_reward)
 
     compute_action = compute_single_action
 

@@ -52,7 +52,7 @@ def _export_policy(run: Location, path: Path, trust_code: bool, code: dict[str, 
         imports.import_extra(module, "headrace export", "onnx")
     from headrace.tools.onnx_policy import checked_model
 
-    model = checked_model(inference, specs, settings.frame_stack, settings.policy_leaves(specs))
+    model = checked_model(inference, specs, settings)
     path.write_bytes(model.SerializeToString())
     inputs = ", ".join(map(onnx.helper.printable_value_info, model.graph.input))
     outputs = ", ".join(map(onnx.helper.printable_value_info, model.graph.output))

@@ -1,22 +1,33 @@
-"""Converts a policy's JAX function into an ONNX model, which maps the env's raw observations to its actions."""
+"""Converts a policy's JAX function into an ONNX model, which maps the env's raw observations to its actions.
+
+A recurrent policy's model also takes and gives its state, which includes its own last action if that is an input.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jax2onnx
 import numpy as np
 import onnx
 import onnxruntime
 
+from headrace.actors.memory import split_output
 from headrace.actors.policy.inference import Inference
+from headrace.actors.record_checks import clipped_rewards
+from headrace.configs.schema.common import Settings
+from headrace.core.memory import action_code
 from headrace.core.specs import ActionSpec, LeafSpec, Specs
 from headrace.errors import RunError
-from headrace.learner.networks.encoders import blank_observation
 
 BATCH_AXIS = "batch"
 OUTPUT_NAME = "action"
+STATE_IN = "state_in"
+STATE_OUT = "state_out"
+PREV_REWARD = "prev_reward"
 OPSET = 21
 
 # The model is compared with the policy on this many random observations.
@@ -26,19 +37,29 @@ TOLERANCE = 1e-3  # This is a fraction of half of a continuous action's range.
 MAX_TIES = 2
 
 
-def checked_model(inference: Inference, specs: Specs, frame_stack: int, needed: Sequence[int]) -> onnx.ModelProto:
-    """Returns the ONNX model of the greedy policy, after checking that it gives the policy's own actions.
-
-    The model has an input for each leaf of the observation whose index is in `needed`.
-    """
+def checked_model(inference: Inference, specs: Specs, settings: Settings) -> onnx.ModelProto:
+    """Returns the ONNX model of the greedy policy, after checking that it gives the policy's own actions."""
+    frame_stack = settings.frame_stack
+    obs = _random_observations(inference, specs, frame_stack)
+    rng = np.random.default_rng(0)
+    memory = {
+        name: rng.uniform(-1, 1, (CHECKED_OBSERVATIONS, *shape)).astype(np.float32)
+        for name, shape in _memory_inputs(specs).items()
+    }
+    greedy = partial(_greedy, inference, specs, settings)
     try:
-        model = _convert(inference, specs, frame_stack, needed)
-        obs = _random_observations(inference, specs, frame_stack)
-        model_actions = _run_model(model, {specs.leaves[index]: obs[index] for index in needed}, frame_stack)
+        model = _convert(greedy, specs, settings)
+        needed = {specs.leaves[index]: obs[index] for index in settings.policy_leaves(specs)}
+        model_actions, *model_state = _run_model(model, needed, memory, frame_stack)
     except Exception as error:
         raise RunError(f"the policy cannot be turned into ONNX: {type(error).__name__}: {error}") from error
 
-    policy_actions = specs.action.to_env(np.asarray(jax.jit(inference.greedy)(obs)))
+    actions, *state = jax.device_get(jax.jit(greedy)(obs, *memory.values()))
+    if specs.memory:
+        cell = np.s_[:, : specs.memory.state_size]  # The rest is the action, which is compared below.
+        if not np.allclose(model_state[0][cell], state[0][cell], rtol=TOLERANCE, atol=TOLERANCE):
+            raise RunError("the ONNX model's recurrent state differs from the policy's, so it was not written.")
+    policy_actions = specs.action.to_env(actions)
     differences = np.abs(model_actions.astype(float) - policy_actions).reshape(len(policy_actions), -1)
     tolerance = 0 if specs.action.discrete else TOLERANCE * specs.action.half_range
     mismatches = (differences > tolerance).any(axis=1).sum()
@@ -51,42 +72,83 @@ def checked_model(inference: Inference, specs: Specs, frame_stack: int, needed: 
     return model
 
 
-def _run_model(model: onnx.ModelProto, obs: dict[LeafSpec, np.ndarray], frame_stack: int) -> np.ndarray:
-    """Returns the model's actions for a batch of observations in the policy's own layout."""
+def _memory_inputs(specs: Specs) -> dict[str, tuple[int, ...]]:
+    """Returns the names and shapes of the inputs that a recurrent policy has beside the observation."""
+    memory = specs.memory
+    if memory is None:
+        return {}
+    shapes: dict[str, tuple[int, ...]] = {STATE_IN: (memory.carry_size(specs.action) - memory.takes_reward,)}
+    if memory.takes_reward:
+        shapes[PREV_REWARD] = ()
+    return shapes
+
+
+def _greedy(
+    inference: Inference, specs: Specs, settings: Settings, obs: Sequence[jax.Array], *memory_inputs: jax.Array
+) -> list[jax.Array]:
+    """Returns the agent's actions for a batch, and after them a recurrent policy's next `state_in`."""
+    if specs.memory is None:
+        return [inference.greedy(obs)]
+    carry = memory_inputs[0]
+    if specs.memory.takes_reward:
+        reward = clipped_rewards(memory_inputs[1], settings.clip_rewards, jnp)
+        carry = jnp.concatenate([carry, reward[:, None]], axis=1)
+    actions, state = split_output(inference.greedy([*obs, carry]), specs.action)
+    if specs.memory.takes_action:
+        state = jnp.concatenate([state, action_code(specs.action, actions, jnp)], axis=1)
+    return [actions, state]
+
+
+def _run_model(
+    model: onnx.ModelProto, obs: dict[LeafSpec, np.ndarray], memory: dict[str, np.ndarray], frame_stack: int
+) -> list[np.ndarray]:
+    """Returns the model's outputs for a batch of observations in the policy's own layout."""
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     inputs = {
         _input_name(leaf): values.reshape(-1, *_input_shape(leaf, frame_stack)).astype(_input_dtype(leaf))
         for leaf, values in obs.items()
     }
-    (actions,) = session.run([OUTPUT_NAME], inputs)
-    return actions
+    return session.run(None, inputs | memory)
 
 
-def _convert(inference: Inference, specs: Specs, frame_stack: int, needed: Sequence[int]) -> onnx.ModelProto:
-    """Traces the greedy policy, and returns it as an ONNX model for batches of any size."""
+def _convert(greedy: Callable[..., list[jax.Array]], specs: Specs, settings: Settings) -> onnx.ModelProto:
+    """Traces the greedy policy, and returns it as an ONNX model for batches of any size.
+
+    The model has an input for each leaf of the observation that the policy needs.
+    """
+    frame_stack = settings.frame_stack
+    needed = settings.policy_leaves(specs)
     input_leaves = [specs.leaves[index] for index in needed]
+    memory_inputs = _memory_inputs(specs)
 
-    def act_once(*leaves: jax.Array) -> jax.Array:
-        obs = list(blank_observation(specs, frame_stack))
-        for index, values in zip(needed, leaves, strict=True):
+    def act_once(*inputs: jax.Array) -> list[jax.Array]:
+        obs = [jnp.zeros((1, frame_stack, *leaf.shape), leaf.device_dtype) for leaf in specs.leaves]
+        for index, values in zip(needed, inputs, strict=False):
             obs[index] = values.reshape(obs[index].shape)
-        action = inference.greedy(obs)[0]
+        action, *state = (output[0] for output in greedy(obs, *(values[None] for values in inputs[len(needed) :])))
         if specs.action.discrete:
-            return _discrete_env_action(action, specs.action)
-        return action.reshape(specs.action.shape)
+            return [_discrete_env_action(action, specs.action), *state]
+        return [action.reshape(specs.action.shape), *state]
 
     # It is traced for one observation and batched afterwards, so the user's networks never see a symbolic size.
-    one_obs = [jax.ShapeDtypeStruct(_input_shape(leaf, frame_stack), leaf.device_dtype) for leaf in input_leaves]
+    one_input = [jax.ShapeDtypeStruct(_input_shape(leaf, frame_stack), leaf.device_dtype) for leaf in input_leaves]
+    one_input += [jax.ShapeDtypeStruct(shape, np.float32) for shape in memory_inputs.values()]
     with jax.disable_jit():  # This inlines nested calls, which jax2onnx cannot follow under every release of JAX.
-        traced = jax.make_jaxpr(act_once)(*one_obs)
-    act = jax.vmap(lambda *leaves: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves)[0])
+        traced = jax.make_jaxpr(act_once)(*one_input)
+    act = jax.vmap(lambda *inputs: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *inputs))
 
     for library in ("jax2onnx", "onnx_ir"):
         logging.getLogger(library).setLevel(logging.ERROR)
-    inputs = [jax.ShapeDtypeStruct((BATCH_AXIS, *leaf.shape), leaf.dtype) for leaf in one_obs]
+    inputs = [jax.ShapeDtypeStruct((BATCH_AXIS, *leaf.shape), leaf.dtype) for leaf in one_input]
     model = jax2onnx.to_onnx(act, inputs, model_name="policy", opset=OPSET)
-    _adapt_inputs(model.graph, input_leaves, frame_stack)
+    names_and_types = [(_input_name(leaf), _input_dtype(leaf)) for leaf in input_leaves]
+    names_and_types += [(name, "float32") for name in memory_inputs]
+    _adapt_inputs(model.graph, names_and_types, one_input)
     _adapt_output(model.graph, specs.action)
+    if specs.memory:
+        state = model.graph.output[1]
+        model.graph.node.append(onnx.helper.make_node("Identity", [state.name], [STATE_OUT]))
+        state.CopyFrom(_batched_tensor(STATE_OUT, "float32", memory_inputs[STATE_IN]))
     onnx.checker.check_model(model)
     return model
 
@@ -101,19 +163,18 @@ def _discrete_env_action(index: jax.Array, spec: ActionSpec) -> jax.Array:
     return (one_hot * env_actions).sum(axis=-1)
 
 
-def _adapt_inputs(graph: onnx.GraphProto, leaves: Sequence[LeafSpec], frame_stack: int) -> None:
+def _adapt_inputs(
+    graph: onnx.GraphProto, names_and_types: Sequence[tuple[str, str]], traced: Sequence[jax.ShapeDtypeStruct]
+) -> None:
     """Names the graph's inputs, and gives them the env's dtypes. JAX has no 64-bit ones, so a cast follows each."""
-    for leaf, graph_input in zip(leaves, graph.input, strict=True):
-        name = _input_name(leaf)
-        graph.node.insert(
-            0, onnx.helper.make_node("Cast", [name], [graph_input.name], to=_onnx_type(leaf.device_dtype))
-        )
-        graph_input.CopyFrom(_batched_tensor(name, _input_dtype(leaf), _input_shape(leaf, frame_stack)))
+    for (name, dtype), like, graph_input in zip(names_and_types, traced, graph.input, strict=True):
+        graph.node.insert(0, onnx.helper.make_node("Cast", [name], [graph_input.name], to=_onnx_type(like.dtype.name)))
+        graph_input.CopyFrom(_batched_tensor(name, dtype, like.shape))
 
 
 def _adapt_output(graph: onnx.GraphProto, spec: ActionSpec) -> None:
-    """Names the graph's output, and gives it the action space's bounds and dtype."""
-    (graph_output,) = graph.output
+    """Names the graph's first output, and gives it the action space's bounds and dtype."""
+    graph_output = graph.output[0]
     action = graph_output.name if spec.discrete else _scale_to_bounds(graph, graph_output.name, spec)
     graph.node.append(onnx.helper.make_node("Cast", [action], [OUTPUT_NAME], to=_onnx_type(spec.dtype)))
     graph_output.CopyFrom(_batched_tensor(OUTPUT_NAME, spec.dtype, spec.shape))

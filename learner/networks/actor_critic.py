@@ -10,6 +10,7 @@ from headrace.core.specs import Specs
 from headrace.learner.networks.encoders import Body, Encoder
 from headrace.learner.networks.initializers import LayerInit
 from headrace.learner.networks.layers import MLP, ModuleFactory, output_layer
+from headrace.learner.networks.recurrent import with_leaves
 from headrace.learner.types import Observation
 
 
@@ -63,4 +64,4 @@ class Critics(nn.Module):
 
 def _seen_parts(specs: Specs, obs: Observation, keys: ObsKeys) -> tuple[Specs, Observation]:
     """Returns the specs and the observation without the leaves that the keys leave out."""
-    return seen_specs(specs, keys), tuple(obs[index] for index in seen_leaves(specs, keys))
+    return seen_specs(specs, keys), with_leaves(obs, seen_leaves(specs, keys))

@@ -2,27 +2,31 @@
 
 import inspect
 import math
+from collections.abc import Callable
+from typing import cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from headrace.configs.networks.shapes import DenseStack, convolutions, dense_stacks
+from headrace.configs.networks.shapes import DenseStack, convolutions, dense_stacks, layers_before_lstm
 from headrace.configs.schema.sections import EncoderSettings, NetworkSettings
 from headrace.core import imports
 from headrace.core.specs import LeafSpec, Specs
 from headrace.learner.networks.impala import ImpalaEncoder
 from headrace.learner.networks.initializers import LayerInit
 from headrace.learner.networks.layers import ACTIVATIONS, MLP
-from headrace.learner.types import Observation
+from headrace.learner.networks.recurrent import Embed, History, LSTMCell, Memory, with_carry
+from headrace.learner.types import Observation, PyTree
 
 
 class Encoder(nn.Module):
     """Maps observations to [batch, features].
 
     Images are convolved, categories become one-hot codes, other leaves are flattened, and the results are
-    concatenated. A `custom_model` replaces all of that.
+    concatenated. A `custom_model` replaces all of that. With `model.use_lstm`, the features then go through an LSTM,
+    whose output is joined to them. A `custom_model` that is a recurrent cell replaces that too.
     """
 
     specs: Specs
@@ -30,28 +34,72 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Observation, training: bool) -> jax.Array:
-        if self.settings.custom_model:
-            return self._apply_custom_model(obs, training)
-        features = []
-        for index, (leaf, frames) in enumerate(zip(self.specs.leaves, obs, strict=True)):
-            if leaf.image_axes:
-                features.append(ImageEncoder(leaf, self.settings, name=f"image{index}")(frames, training))
-            else:
-                features.append(_flatten(leaf, frames))
-        return jnp.concatenate(features, axis=-1)
+        settings = self.settings
+        memory = self.specs.memory
+        custom = None
+        if settings.custom_model:
+            custom = imports.find(settings.custom_model)(**settings.custom_model_config, name="custom")
+        embed: Embed
+        if isinstance(custom, nn.RNNCellBase):
+            if memory is None:
+                raise ValueError(f"{settings.custom_model} is a recurrent cell, and so needs model.use_lstm: true")
+            cell, embed = custom, self._inputs_of_users_cell
+        else:
+            encode = self._feed_forward(custom, training)
+            if memory is None:
+                return encode(obs)
+            cell, embed = LSTMCell(memory.lstm_size, name="lstm"), self._inputs_of_lstm(encode, memory.lstm_size)
+        features, _ = Memory(memory.burn_in)(cell, embed, cast(History, obs[-1]))
+        return features
 
-    def _apply_custom_model(self, obs: Observation, training: bool) -> jax.Array:
-        """Calls the user's module on the observation, nested as the env gives it. A stack of one loses its axis."""
-        assert self.settings.custom_model
-        module = imports.find(self.settings.custom_model)(**self.settings.custom_model_config, name="custom")
+    def _feed_forward(self, custom: nn.Module | None, training: bool) -> Callable[[Observation], jax.Array]:
+        """Builds the layers that see one observation at a time, and returns the function that applies them."""
+        leaves = self.specs.leaves
+        if custom:
+            parameters = inspect.signature(custom.__call__).parameters
+            flags = {name: training for name in ("train", "training") if name in parameters}
+            return lambda obs: custom(self._as_in_env(obs), **flags).reshape(len(obs[0]), -1)
+        images = {
+            index: ImageEncoder(leaf, self.settings, name=f"image{index}")
+            for index, leaf in enumerate(leaves)
+            if leaf.image_axes
+        }
+
+        def encode(obs: Observation) -> jax.Array:
+            features = []
+            for index, (leaf, frames) in enumerate(zip(leaves, obs, strict=True)):
+                features.append(images[index](frames, training) if index in images else _flatten(leaf, frames))
+            return jnp.concatenate(features, axis=-1)
+
+        return encode
+
+    def _inputs_of_lstm(self, encode: Callable[[Observation], jax.Array], units: int) -> Embed:
+        """Builds the layers between the encoded observation and the LSTM's gates."""
+        stacks = [
+            MLP(stack.widths, stack.activation, layer_init=LayerInit.of(self.settings, stack.name), name=stack.name)
+            for stack in layers_before_lstm(self.settings, self.specs)
+        ]
+        to_gates = nn.Dense(4 * units, name="lstm_input")
+
+        def embed(obs: Observation, previous: jax.Array) -> tuple[PyTree, list[jax.Array]]:
+            features = encode(obs)
+            for stack in stacks:
+                features = stack(features)
+            inputs = jnp.concatenate([features, previous], axis=-1) if previous.size else features
+            return (to_gates(inputs),), [features]
+
+        return embed
+
+    def _inputs_of_users_cell(self, obs: Observation, previous: jax.Array) -> tuple[PyTree, list[jax.Array]]:
+        return ((self._as_in_env(obs), previous) if previous.size else (self._as_in_env(obs),)), []
+
+    def _as_in_env(self, obs: Observation) -> PyTree:
+        """Returns the observation for the user's module, nested as the env gives it. A stack of one loses its axis."""
         leaves = [
             frames if leaf.classes else _to_floats(leaf, frames)
             for leaf, frames in zip(self.specs.leaves, obs, strict=True)
         ]
-        leaves = [frames[:, 0] if frames.shape[1] == 1 else frames for frames in leaves]
-        parameters = inspect.signature(module.__call__).parameters
-        flags = {name: training for name in ("train", "training") if name in parameters}
-        return module(self.specs.nest(leaves), **flags).reshape(len(obs[0]), -1)
+        return self.specs.nest([frames[:, 0] if frames.shape[1] == 1 else frames for frames in leaves])
 
 
 class ImageEncoder(nn.Module):
@@ -107,7 +155,8 @@ class Body(nn.Module):
 
 def blank_observation(specs: Specs, frame_stack: int) -> Observation:
     """Returns a batch of one observation of zeros, to initialise a network with."""
-    return tuple(jnp.zeros((1, frame_stack, *leaf.shape), leaf.device_dtype) for leaf in specs.leaves)
+    obs = tuple(jnp.zeros((1, frame_stack, *leaf.shape), leaf.device_dtype) for leaf in specs.leaves)
+    return with_carry(obs, jnp.zeros((1, specs.memory.carry_size(specs.action))), specs) if specs.memory else obs
 
 
 def _to_floats(leaf: LeafSpec, values: jax.Array) -> jax.Array:

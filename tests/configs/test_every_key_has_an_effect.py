@@ -149,6 +149,11 @@ CASES = [
     *cases(learner, "SAC", ["actor_lr=0.1", "critic_lr=0.1", "alpha_lr=0.1", "twin_q=false", "initial_alpha=0.1", "target_entropy=3"]),
     *cases(learner, "SAC", ["use_huber=true", "use_huber=true; huber_threshold=3", FUSION, f"{FUSION}; q_model_config.fusionnet_activation=elu"]),
     *cases(learner, "CrossQ", ["use_huber=true", FUSION]),
+    *cases(learner, "DQN", ["model.use_lstm=true", *(f"model.use_lstm=true; {text}" for text in (
+        "model.lstm_cell_size=3", "model.max_seq_len=3", "model.lstm_use_prev_action=true", "burn_in_len=2",
+        "model.lstm_use_prev_reward=true", "zero_init_states=true", "replay_buffer_config.replay_burn_in=2",
+    ))]),
+    *cases(learner, "R2D2", ["use_h_function=false", "h_function_epsilon=0.1"]),
     *cases(learner, "SimpleQ", ["td_error_loss_fn=mse"]),
     *cases(learner, "TQC", ["num_critics=3", "num_quantiles=4", "top_quantiles_to_drop_per_critic=0"]),
     *cases(learner, "CrossQ", ["policy_delay=2", "adam_beta1=0.1", "batch_norm_momentum=0.5", "batch_norm_warmup_updates=7"]),

@@ -49,7 +49,7 @@ def load(config="{}", run="DQN", stop="{training_iteration: 1}", **overrides):
         ({"config": "{num_gpus: 3}"}, "3 GPUs cannot share a train_batch_size of 32"),
         ({"config": "{lr: {grid_search: []}}"}, "with a list of at least one value"),
         ({"stop": "{evaluation/episode_reward_mean: 1}"}, "will never have a value. Set evaluation_interval."),
-        ({"config": "model: {use_lstm: true}"}, "x.yaml:6: model.use_lstm: True is not supported"),
+        ({"config": "model: {use_attention: true}"}, "x.yaml:6: model.use_attention: True is not supported"),
         ({"config": "num_workers: 1\n    num_env_runners: 2"}, "x.yaml:7: num_env_runners: disagrees with num_workers"),
         ({"config": "replay_buffer_config: {type: ReplayBuffer}", "run": "APEX"}, "x.yaml:6: replay_buffer_config: worker_side"),
         ({"run": "PPO"}, "x.yaml:3: run: PPO is on-policy, and so not supported"),

@@ -245,9 +245,9 @@ def test_set_also_reaches_the_keys_beside_config():
     [
         ("num_gpus_per_worker: 1", "num_gpus_per_worker=0"),
         ("num_gpus_per_worker: 1", "num_gpus_per_env_runner=null"),
-        ("model: {use_lstm: true}", "model.use_lstm=false"),
-        ("model: {use_lstm: true}", "model=null"),
-        ("model_config: {use_lstm: true}", "model.use_lstm=false"),
+        ("model: {use_attention: true}", "model.use_attention=false"),
+        ("model: {use_attention: true}", "model=null"),
+        ("model_config: {use_attention: true}", "model.use_attention=false"),
         ("input_: data/", "input=sampler"),
         ("multiagent: {policies: [a, b]}", "multiagent={}"),
         ("multiagent: {policies: [a, b]}", "policies=null"),

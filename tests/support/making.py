@@ -131,11 +131,13 @@ def cli(*args, **options):
 def collect(ready, lengths, index=0, incarnation=0, weights=None, env_steps=0):
     """Returns fragments of these lengths from one runner, and a table that holds them."""
     runner = ready.plan.make_runner(ready.env_factory, index, incarnation)
-    table = Table(ready.plan.replay.layout, ready.plan.settings.num_envs_per_env_runner)
+    table = Table(
+        ready.plan.replay.layout, ready.plan.settings.num_envs_per_env_runner * ready.plan.specs.streams_per_env
+    )
     fragments = [runner.collect(RolloutRequest(length, env_steps, weights)) for length in lengths]
     runner.close()
     for fragment in fragments:
-        table.insert(fragment.records, fragment.envs, fragment.priorities)
+        table.insert(fragment.records, fragment.envs, fragment.priorities, states=fragment.states)
     return fragments, table
 
 

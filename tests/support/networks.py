@@ -19,3 +19,16 @@ class OnePixel(nn.Module):
     @nn.compact
     def __call__(self, obs):
         return nn.Dense(2)(obs[..., 0, :1])
+
+
+class Counting(nn.RNNCellBase):
+    """Carries the number of observations that it has seen, and the sum of all its inputs."""
+
+    @nn.compact
+    def __call__(self, carry, obs, previous):
+        count, total = carry
+        carry = count + 1, total + jnp.concatenate([obs, previous], axis=1).sum(axis=1, keepdims=True)
+        return carry, nn.Dense(3)(jnp.column_stack(carry))
+
+    def initialize_carry(self, rng, input_shape):
+        return jnp.zeros(input_shape[0]), jnp.zeros((input_shape[0], 1))

@@ -8,7 +8,7 @@ from pydantic import Field
 from headrace.configs.networks.obs_keys import is_seen, keys_leading_to, seen_leaves
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.rules import Conflict, Inactive, under
-from headrace.configs.schema.sections import CONV_KEYS, AtariSettings, EncoderSettings
+from headrace.configs.schema.sections import CONV_KEYS, EncoderSettings, ModelSettings
 from headrace.configs.schema.values import Count, DictKeys, NonNegative, Positive, PositiveCount, Rate
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from headrace.core.specs import LeafSpec, Specs
 
 
-class ActorCriticModelSettings(AtariSettings, EncoderSettings):
+class ActorCriticModelSettings(ModelSettings, EncoderSettings):
     """The `model` section of an actor-critic. It describes only the encoder, since each network has its own layers."""
 
     shape_keys = "share_encoder"
@@ -34,6 +34,7 @@ class ActorCriticSettings(Settings):
     train_batch_size: PositiveCount = 256
     num_steps_sampled_before_learning_starts: Count = 1500
     target_network_update_freq: Count = 0
+    zero_init_states: bool = True
     model: ActorCriticModelSettings = ActorCriticModelSettings()
 
     actor_lr: Rate = 1e-3
@@ -105,6 +106,12 @@ class ActorCriticSettings(Settings):
                 "with model.share_encoder the actor sees what the critics see, so actor_obs_keys and critic_obs_keys "
                 "must be the same. Remove share_encoder to give the critics other parts of the observation.",
             )
+        if self.is_recurrent and not self.zero_init_states and not self.model.share_encoder:
+            yield Conflict(
+                "zero_init_states",
+                "can be false only with model.share_encoder, since env runners know the actor's state and not the "
+                "critics'. Use burn_in_len, or a model.max_seq_len that covers an episode.",
+            )
 
     def conflicting_keys_for(self, specs: "Specs") -> Iterator[Conflict]:
         is_dict = any(leaf.path and isinstance(leaf.path[0], str) for leaf in specs.leaves)
@@ -130,7 +137,7 @@ class ActorCriticSettings(Settings):
         has_image = any(leaf.image_axes and self._is_seen(leaf) for leaf in specs.leaves)
         if not has_image:
             yield Inactive(under("model", CONV_KEYS), "since no network sees an image")
-        if not has_image and not self.custom_models:
+        if not has_image and not self.custom_models and not self.is_recurrent:
             yield Inactive("model.share_encoder", "without an image or a custom_model, as there is nothing to share")
 
     def policy_leaves(self, specs: "Specs") -> list[int]:

@@ -42,6 +42,7 @@ class CategoricalSACSettings(ContinuousSACSettings):
     shape_keys = "num_atoms v_min v_max"
     size_keys = "num_atoms"
     unsupported_keys = "critic_layer_norm critic_dropout num_target_critics actor_q"
+    why_no_memory = "whose batch normalisation needs independent transitions"
 
     replay_buffer_config: LargeUniformReplay = LargeUniformReplay()  # type: ignore[assignment]
     evaluation_config: EvaluationSettings = EvaluationSettings()  # type: ignore[assignment]

@@ -4,13 +4,14 @@ A line here makes an algorithm's name valid as `run`, gives it a builder (`TQCSe
 its keys in the config reference. Messages and the reference list the algorithms in this order.
 """
 
-from headrace.configs.schema.algorithms import categorical_sac, ddpg, offline, q_learning, sac
+from headrace.configs.schema.algorithms import categorical_sac, ddpg, offline, q_learning, r2d2, sac
 from headrace.configs.schema.common import Settings
 
 _BUILT_IN: tuple[type[Settings], ...] = (
     q_learning.SimpleQSettings,
     q_learning.DQNSettings,
     q_learning.ApexDQNSettings,
+    r2d2.R2D2Settings,
     sac.SACSettings,
     sac.TQCSettings,
     sac.CrossQSettings,

@@ -196,6 +196,7 @@ class CrossQSettings(ContinuousSACSettings):
     run = "CrossQ"
     implementation = "headrace.learner.algorithms.crossq:CrossQ"
     unsupported_keys = "critic_layer_norm critic_dropout num_target_critics"
+    why_no_memory = "whose batch normalisation needs independent transitions"
 
     replay_buffer_config: LargeUniformReplay = LargeUniformReplay()  # type: ignore[assignment]
     q_model_config: WideCritic = WideCritic()

@@ -15,6 +15,7 @@ from headrace.buffer.sampler import BatchSource
 from headrace.configs import result_keys
 from headrace.configs.networks.sizes import count_networks
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.memory import with_memory
 from headrace.core.specs import Specs
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Plan:
         fragment_steps = max(limits.max_fragment_steps, limits.envs_per_runner)
         records_per_step = 2 * self.specs.streams_per_env  # a step that ends an episode has two records for each agent
         fragment_bytes = fragment_steps * records_per_step * self.specs.record.itemsize
-        block_bytes = limits.max_block_updates * self.settings.train_batch_size * self.replay.layout.sampled_row_bytes
+        block_bytes = limits.max_block_updates * self.settings.rows_per_batch * self.replay.layout.sampled_row_bytes
         return limits.runners * fragment_bytes + MAX_BLOCKS_IN_FLIGHT * block_bytes
 
     @property
@@ -98,7 +99,7 @@ class Plan:
             return False
         inputs = settings.frame_stack * sum(sum(leaf.classes) or math.prod(leaf.shape) for leaf in leaves)
         widest = max(settings.configured_layer_widths, default=1)
-        return settings.train_batch_size * widest * max(widest, inputs) <= MAX_ONE_THREAD_PRODUCTS
+        return settings.steps_per_batch * widest * max(widest, inputs) <= MAX_ONE_THREAD_PRODUCTS
 
     def make_learner(self) -> "Learner":
         from headrace.learner.learner import Learner
@@ -174,14 +175,14 @@ def make_plan(
     seed = settings.seed if settings.seed is not None else default_seed
     if seed is None:
         seed = secrets.randbits(31)
-    layout = _replay_layout(settings, specs, capacity)
+    layout = _replay_layout(settings, with_memory(specs, settings), capacity)
     # Ape-X reports the returns of the third of its runners that explores least.
     reporting_runners = math.ceil(settings.runners / 3) if settings.ape_x else settings.runners
     replay = ReplayPlan(
         layout,
         settings.shards,
         _limiter_config(settings, layout, stop),
-        batch_size=settings.train_batch_size - settings.demonstrations_per_batch,
+        batch_size=settings.rows_per_batch - settings.demonstrations_per_batch,
         beta=settings.beta_schedule,
         filters_observations=_filters_observations(settings),
         episode_window=settings.metrics_num_episodes_for_smoothing,
@@ -221,7 +222,7 @@ def _limiter_config(settings: Settings, layout: Layout, stop: dict[str, float]) 
     fragment_steps = min(fragment_steps, MAX_FRAGMENT_BYTES // (agents * layout.specs.record.itemsize))
     if settings.optimizer.max_weight_sync_delay:
         fragment_steps = min(fragment_steps, settings.optimizer.max_weight_sync_delay)
-    batch_bytes = settings.train_batch_size * layout.sampled_row_bytes
+    batch_bytes = settings.rows_per_batch * layout.sampled_row_bytes
     block_updates = min(max_lag // ERROR_BUFFER_ROUNDS, MAX_BLOCK_UPDATES, MAX_BLOCK_BYTES // batch_bytes)
 
     step_limit = stop.get(result_keys.STEPS)

@@ -25,7 +25,7 @@ def learner_bytes(plan: Plan, traced: LearnerSize | None = None) -> int:
 
 def host_bytes(plan: Plan, traced: LearnerSize | None = None) -> int:
     """Returns the part of the learner's memory that it needs on the host even with a GPU."""
-    block_transitions = plan.replay.limiter_config.max_block_updates * plan.settings.train_batch_size
+    block_transitions = plan.replay.limiter_config.max_block_updates * plan.settings.rows_per_batch
     block_bytes = block_transitions * plan.replay.layout.sampled_row_bytes
     return STATE_COPIES * _algorithm_size(plan, traced).state_bytes + BLOCK_COPIES * block_bytes
 
@@ -56,7 +56,7 @@ def _algorithm_size(plan: Plan, traced: LearnerSize | None) -> LearnerSize:
 def _estimated_bytes(settings: Settings, plan: Plan) -> int:
     """Returns the learner's memory with other settings than the plan's, for blocks of a single batch."""
     size = learner_size(settings, plan.specs)
-    batch_bytes = settings.train_batch_size * (settings.frame_stack + 1) * plan.specs.record.itemsize
+    batch_bytes = settings.steps_per_batch * (settings.frame_stack + 1) * plan.specs.record.itemsize
     return STATE_COPIES * size.state_bytes + size.update_bytes + BLOCK_COPIES * batch_bytes
 
 

@@ -39,7 +39,7 @@ def memory_shortages(prepared: Prepared) -> list[str]:
         return shortage(_CAPACITY, f"{transitions_need} memory of", replay_bytes, "Lower the capacity.")
 
     envs = settings.runners * settings.num_envs_per_env_runner
-    envs_bytes = envs * (ENV_BYTES + layout.specs.streams_per_env * layout.sampled_row_bytes)
+    envs_bytes = envs * (ENV_BYTES + layout.specs.streams_per_env * layout.sampled_row_bytes // layout.item.stride)
     if envs_bytes > memory:
         return shortage("num_envs_per_env_runner", f"{envs:,} envs need at least", envs_bytes, "Use fewer.")
 

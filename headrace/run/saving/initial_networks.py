@@ -19,6 +19,14 @@ from headrace.run.saving import resume
 from headrace.run.saving.offline_source import with_specs_of_new_run
 
 _REMEDY = "Set it back, as in that run's params.json, or remove init_from."
+# A resumed run may not change these, but they shape only the replay, which starts afresh here.
+_KEYS_OF_REPLAY = (
+    "n_step",
+    "model.max_seq_len",
+    "burn_in_len",
+    "replay_buffer_config.replay_burn_in",
+    "zero_init_states",
+)
 
 
 def check_init_from(experiment: Experiment, prepared: Prepared | None) -> None:
@@ -72,7 +80,7 @@ class InitialNetworks:
     def _read(self, checkpoint: Checkpoint) -> None:
         prepared = self._prepared
         checkpoint = with_specs_of_new_run(checkpoint, prepared.plan.specs)
-        resume.check_suits(prepared, checkpoint, _REMEDY, may_differ={"n_step"})
+        resume.check_suits(prepared, checkpoint, _REMEDY, may_differ=_KEYS_OF_REPLAY)
         if any(resume.notices_of_kept_networks(prepared, checkpoint)):
             problem = f"{checkpoint.path} has networks that this config no longer builds. Only restore can continue it."
             raise InputError(prepared.experiment.about("init_from", problem))

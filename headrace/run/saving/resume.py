@@ -149,6 +149,8 @@ def check_suits(
         for key, saved, new in changed_keys(prepared, checkpoint)
         if settings.is_shape_key(key) and key not in may_differ and not _is_given_again(saved, new)
     ]
+    if settings.is_recurrent and "use_lstm" not in checkpoint.manifest.config.get("model", {}):
+        problems.append(experiment.about("model.use_lstm", f"is True, but {path} was trained without it. {remedy}"))
     if checkpoint.specs.extras != prepared.plan.specs.extras:
         problems.append(experiment.about("run", f"has other extra_fields than {path} holds. {remedy}"))
     elif checkpoint.specs != prepared.plan.specs:
