@@ -21,12 +21,12 @@ from headrace.configs.schema.algorithms.offline import CQLSettings
 from headrace.core.messages import TrainBatch
 from headrace.core.specs import Specs
 from headrace.learner.algorithms import losses, offline_losses
-from headrace.learner.algorithms.actor_critic import adam_factory, huber_threshold, with_shared_encoder
+from headrace.learner.algorithms.actor_critic import adam_factory, with_shared_encoder
 from headrace.learner.algorithms.base import Clock
-from headrace.learner.algorithms.conservative import PenaltyWeight
-from headrace.learner.algorithms.optimizer import LossOutput, OptimizerFactory, sync_target
+from headrace.learner.algorithms.conservative import ConservativeStep
+from headrace.learner.algorithms.optimizer import LossOutput, OptimizerFactory
 from headrace.learner.algorithms.sac import LOG_STD_MAX, LOG_STD_MIN, SAC, alpha_of, squashed_sample
-from headrace.learner.types import Metrics, OptState, PRNGKey, Variables
+from headrace.learner.types import Metrics, NetworkState, OptState, PRNGKey, Variables
 
 # A logged action is moved this far inside its bounds before it is unsquashed, since atanh(1) is infinite.
 BOUND_MARGIN = 1e-3
@@ -55,10 +55,11 @@ class CQL(SAC):
 
     def __init__(self, settings: CQLSettings, specs: Specs, *, make_optimizer: OptimizerFactory | None = None) -> None:
         super().__init__(settings, specs, make_optimizer=make_optimizer)
-        self.penalty_weight = PenaltyWeight(settings, specs, make_optimizer or adam_factory(settings))
+        make_optimizer = make_optimizer or adam_factory(settings)
+        self.conservative_step = ConservativeStep(settings, specs, self.critic_optimizer, make_optimizer)
 
     def init(self, key: PRNGKey) -> Any:
-        return State(*super().init(key), *self.penalty_weight.init())
+        return State(*super().init(key), *self.conservative_step.init())
 
     def update(self, state: Any, batch: TrainBatch, key: PRNGKey, clock: Clock) -> tuple[Any, jax.Array, Metrics]:
         """Takes a gradient step on the critics and the multiplier, and then improves the policy against them."""
@@ -78,33 +79,17 @@ class CQL(SAC):
         batch_size, actions_each, _ = actions.shape
         repeated_obs = tuple(_repeated(frames, actions_each) for frames in batch.obs)
 
-        def loss_of(critics: Variables) -> LossOutput[tuple[jax.Array, jax.Array]]:
+        def value_actions(critics: Variables) -> tuple[jax.Array, jax.Array, NetworkState]:
             flat_q, network_state = self.q_values(
                 critics, repeated_obs, actions.reshape(batch_size * actions_each, -1), critic_key
             )
             q = flat_q.reshape(-1, batch_size, actions_each)
-            q_t = q[..., 0]
-            gaps = offline_losses.conservative_gap(q[..., 1:] - log_densities, q_t, settings.temperature, batch.weight)
-            td_loss = losses.critic_loss(q_t - target_t, batch.weight, huber_threshold(settings))
-            return td_loss + self.penalty_weight.penalty(gaps, state.log_multiplier), (network_state, (q_t, gaps))
+            return q[..., 0], q[..., 1:] - log_densities, network_state
 
-        critics, opt_state, loss, (q_t, gaps) = self.critic_optimizer.minimise(
-            loss_of, state.critics, state.critic_moments, clock
-        )
-        log_multiplier, multiplier_opt_state, metrics = self.penalty_weight.update(
-            gaps, state.log_multiplier, state.multiplier_moments, clock
-        )
-        state = state._replace(
-            actor=with_shared_encoder(state.actor, critics, settings),
-            critics=critics,
-            target_critics=sync_target(state.target_critics, critics, clock, settings),
-            critic_moments=opt_state,
-            log_multiplier=log_multiplier,
-            multiplier_moments=multiplier_opt_state,
-        )
+        state, priorities, metrics = self.conservative_step.take(value_actions, target_t, state, batch, clock)
+        state = state._replace(actor=with_shared_encoder(state.actor, state.critics, settings))
         state, policy_metrics = self._step_policy(state, batch, key_t, actor_key, clock)
-        metrics |= policy_metrics | {"critic_loss": loss, "q_mean": q_t.mean()}
-        return state, jnp.abs(q_t - target_t).mean(axis=0), metrics
+        return state, priorities, metrics | policy_metrics
 
     def proposals(self, policy_t: jax.Array, policy_tp1: jax.Array, key: PRNGKey) -> tuple[jax.Array, jax.Array]:
         """Returns the penalty's actions, [batch, 3 x num_actions, dimensions], and their log densities."""

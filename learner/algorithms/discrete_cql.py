@@ -20,16 +20,15 @@ from headrace.configs.networks.shapes import with_model
 from headrace.configs.schema.algorithms.offline import CQLSettings
 from headrace.core.messages import TrainBatch
 from headrace.core.specs import Specs
-from headrace.learner.algorithms import losses, offline_losses
-from headrace.learner.algorithms.actor_critic import PolicyWeights, adam_factory, critic_body, huber_threshold
+from headrace.learner.algorithms import losses
+from headrace.learner.algorithms.actor_critic import PolicyWeights, adam_factory, critic_body
 from headrace.learner.algorithms.base import Clock
-from headrace.learner.algorithms.conservative import PenaltyWeight
+from headrace.learner.algorithms.conservative import ConservativeStep
 from headrace.learner.algorithms.discrete_actions import legal_only, select_by_action
-from headrace.learner.algorithms.optimizer import LossOutput, sync_target
 from headrace.learner.networks.actor_critic import Critics
 from headrace.learner.networks.encoders import blank_observation
 from headrace.learner.networks.layers import Network
-from headrace.learner.types import Metrics, Observation, OptState, PRNGKey, Variables
+from headrace.learner.types import Metrics, NetworkState, Observation, OptState, PRNGKey, Variables
 
 
 class State(NamedTuple):
@@ -57,11 +56,11 @@ class DiscreteCQL:
         )
         make_optimizer = adam_factory(settings)
         self.critic_optimizer = make_optimizer(settings.critic_lr)
-        self.penalty_weight = PenaltyWeight(settings, specs, make_optimizer)
+        self.conservative_step = ConservativeStep(settings, specs, self.critic_optimizer, make_optimizer)
 
     def init(self, key: PRNGKey) -> State:
         critics = self.critics.init(key, blank_observation(self.specs, self.settings.frame_stack), None)
-        return State(critics, critics, self.critic_optimizer.init(critics), *self.penalty_weight.init())
+        return State(critics, critics, self.critic_optimizer.init(critics), *self.conservative_step.init())
 
     def weights(self, state: State) -> PolicyWeights:
         return {"critics": state.critics}
@@ -75,26 +74,14 @@ class DiscreteCQL:
 
     def update(self, state: State, batch: TrainBatch, key: PRNGKey, clock: Clock) -> tuple[State, jax.Array, Metrics]:
         """Takes a gradient step on the critics and the multiplier, and updates the target critics."""
-        settings = self.settings
         target_t = self.target(state.critics, state.target_critics, batch)
 
-        def loss_of(critics: Variables) -> LossOutput[tuple[jax.Array, jax.Array]]:
+        def value_actions(critics: Variables) -> tuple[jax.Array, jax.Array, NetworkState]:
             outputs, network_state = self.critics.train(critics, batch.obs, None, key=key)
             q_t = jnp.stack([select_by_action(q, batch.action) for q in outputs])
-            scores = legal_only(outputs, batch.obs, self.specs)
-            gaps = offline_losses.conservative_gap(scores, q_t, settings.temperature, batch.weight)
-            td_loss = losses.critic_loss(q_t - target_t, batch.weight, huber_threshold(settings))
-            return td_loss + self.penalty_weight.penalty(gaps, state.log_multiplier), (network_state, (q_t, gaps))
+            return q_t, legal_only(outputs, batch.obs, self.specs), network_state
 
-        critics, opt_state, loss, (q_t, gaps) = self.critic_optimizer.minimise(
-            loss_of, state.critics, state.critic_moments, clock
-        )
-        log_multiplier, multiplier_opt_state, metrics = self.penalty_weight.update(
-            gaps, state.log_multiplier, state.multiplier_moments, clock
-        )
-        target_critics = sync_target(state.target_critics, critics, clock, settings)
-        new_state = State(critics, target_critics, opt_state, log_multiplier, multiplier_opt_state)
-        return new_state, jnp.abs(q_t - target_t).mean(axis=0), metrics | {"critic_loss": loss, "q_mean": q_t.mean()}
+        return self.conservative_step.take(value_actions, target_t, state, batch, clock)
 
     def priorities(self, weights: PolicyWeights, batch: TrainBatch) -> jax.Array:
         """Returns priorities with the online critics in both roles, since env runners hold no target networks."""
