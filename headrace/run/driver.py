@@ -21,7 +21,7 @@ from headrace.core.messages import PolicySnapshot, RunStats
 from headrace.core.outages import StorageError
 from headrace.core.paths import as_remote, is_remote
 from headrace.errors import EnvError, RunError
-from headrace.run.evaluations import EVALUATED_AT_UPDATES, EVALUATION_PREFIX, POLL_S, Evaluations
+from headrace.run.evaluations import POLL_S, Evaluations
 from headrace.run.interrupts import Interrupts
 from headrace.run.pipeline.base import Pipeline
 from headrace.run.preparation.prepared import Prepared
@@ -29,10 +29,11 @@ from headrace.run.reporting.bottleneck import TimeAccount, verdict
 from headrace.run.reporting.metric_names import MetricNames
 from headrace.run.reporting.progress_line import Status
 from headrace.run.reporting.result_callback import ResultCallback
-from headrace.run.reporting.results import FlatResult, evaluation_result, reached, training_result
+from headrace.run.reporting.results import FlatResult, reached, training_result
 from headrace.run.reporting.run_notices import RunNotices
 from headrace.run.reporting.schedules import scheduled_values
 from headrace.run.saving.best import BestPolicy
+from headrace.run.saving.checkpoint_score import score_function
 from headrace.run.saving.directory import RunDirectory
 from headrace.run.saving.saver import Saver, ScoreFunction
 from headrace.run.timers import Position, Timer
@@ -363,27 +364,11 @@ class Driver:
             self._pipeline.watch()
 
     def _score_function(self, policy: PolicySnapshot) -> ScoreFunction:
-        """Returns the function that gives the saver the score of a checkpoint of this policy.
+        def is_cut_short() -> bool:
+            return bool(self._interrupts.received) or self._is_ending
 
-        An evaluation score must be that of exactly these weights. If the last result's is not, this starts an
-        evaluation, for which the function waits.
-        """
         key = self._checkpoint_config.checkpoint_score_attribute or ""
-        result = self.last_result
-        if not key.startswith(EVALUATION_PREFIX) or result[EVALUATED_AT_UPDATES] == policy.weights.version:
-            return lambda: result.get(key)
-        if self._interrupts.received or self._is_ending:
-            return lambda: None
-        pending = self._pipeline.evaluate(result[result_keys.STEPS], policy)
-
-        def wait_for_score() -> float | None:
-            while not pending.done(POLL_S):
-                if self._interrupts.received or self._is_ending:
-                    return None
-            evaluation = pending.result()
-            return None if evaluation and evaluation.cut_short else evaluation_result(evaluation).get(key)
-
-        return wait_for_score
+        return score_function(key, self.last_result, policy, self._pipeline, is_cut_short)
 
     def _make_manifest(self, result: FlatResult) -> Manifest:
         return Manifest(
