@@ -55,6 +55,9 @@ class ColumnSettings(Section):
     step: Column = None
     """A column that counts each episode's rows. No transition spans a skipped number, and a number that does not rise
     begins a new episode."""
+    time: Column = None
+    """A column of numbers or ISO 8601 times. No transition spans more than 1.5 times the usual interval between rows,
+    and a time that does not rise begins a new episode."""
 
 
 class ReadingSettings(Section):
@@ -66,8 +69,9 @@ class ReadingSettings(Section):
     decides."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a CSV file. The other mark then separates thousands. If unset, the file's numbers decide."""
-    separate_files: bool = False
-    """Whether every episode ends with its file. Otherwise the same episode id in two files is one episode."""
+    separate_files: Annotated[bool | Literal["auto"], described("true, false or auto")] = "auto"
+    """Whether every episode ends with its file. With false, the same episode id in two files is one episode. With
+    `auto`, an episode goes on in a later file only where the data shows that it does."""
     time_limit: PositiveCount | None = None
     """The length at which the logged episodes were cut off. One that is marked as terminated after this many steps
     counts as truncated."""

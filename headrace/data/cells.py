@@ -1,5 +1,7 @@
-"""Turns one column of a batch into numbers or episode ids, and reports a cell that is neither."""
+"""Turns one column of a batch into numbers, times or episode ids, and reports a cell that does not fit."""
 
+import re
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ _PROBLEM_BY_ID_PATTERN = {
     r"^\d([.,]\d+)?E\+\d+$": "a spreadsheet has rounded this id. Save it as text.",
     r"(?i)^((grand |sub)?totals?|sum|summe|gesamt|average|mean):?$": "this is a row of totals, not a step. Remove it.",
 }
+_DATE = re.compile(r"\d+[-./]\d+[-./]\d+|\d+:\d+")  # how a date or a time of day begins, in any notation
 _MAX_SHOWN_CHARACTERS = 40
 
 
@@ -48,6 +51,31 @@ def numbers_in(batch: Batch, name: str, reading: Reading) -> Numbers:
     if column.type in (pa.string(), pa.large_string(), pa.string_view()):
         return _from_text(column.cast(pa.string()), batch, name, reading)
     return _from_arrow(column, batch, name)
+
+
+def times_in(batch: Batch, name: str, reading: Reading) -> np.ndarray:
+    """Returns a column of numbers as it is, and one of dates and times in seconds. A missing value is NaN."""
+    column = batch.columns[name]
+    if not isinstance(column, list) and pa.types.is_temporal(column.type):
+        if pa.types.is_duration(column.type):
+            in_microseconds = pa.duration("us")
+        else:
+            in_microseconds = pa.time64("us") if pa.types.is_time(column.type) else pa.timestamp("us")
+        return column.cast(in_microseconds, safe=False).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
+    first = column[0] if isinstance(column, list) else column[0].as_py()
+    if not (isinstance(first, str) and _DATE.match(first.strip())):
+        return numbers_in(batch, name, reading).values
+
+    seconds = np.full(len(column), np.nan)
+    for index, cell in enumerate(column if isinstance(column, list) else column.to_pylist()):
+        if text := str(cell or "").strip():
+            try:
+                time = datetime.fromisoformat(text)
+            except ValueError:
+                problem = f"{_shown(text)} is not a time in ISO 8601, such as 2025-01-31 14:30:00."
+                raise batch.error(index, name, problem) from None
+            seconds[index] = (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
+    return seconds
 
 
 def episode_ids_in(batch: Batch) -> tuple[list[str], np.ndarray]:

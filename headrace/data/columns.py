@@ -1,5 +1,6 @@
 """Decides which columns of a table hold the observation, the action and the rest, and defines a batch of its rows."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ DEFAULT_NAMES = {
     "terminated": ("terminateds", "terminated", "dones", "done"),
     "truncated": ("truncateds", "truncated"),
     "step": (),
+    "time": (),
 }
 _MAX_LISTED_COLUMNS = 30
 
@@ -36,7 +38,13 @@ class Roles(NamedTuple):
     terminated: list[str]
     truncated: list[str]
     step: list[str]
+    time: list[str]
     extras: list[str]
+
+    @property
+    def shows_succession(self) -> bool:
+        """Whether the columns show that one row follows from another."""
+        return bool(self.next_obs or self.step or self.time)
 
     @property
     def names(self) -> list[str]:
@@ -82,7 +90,7 @@ def find_roles(names: Sequence[str], file: str, reading: Reading, extras: Sequen
     roles = Roles(
         obs=obs,
         next_obs=next_obs,
-        **{role: header.columns(role) for role in ("action", "reward", "episode", "terminated", "truncated", "step")},
+        **{role: header.columns(role) for role in DEFAULT_NAMES if role not in ("obs", "next_obs")},
         extras=[header.required(name, "which the algorithm needs as an extra field") for name in extras],
     )
     for role in ("obs", "action", "reward"):
@@ -91,8 +99,8 @@ def find_roles(names: Sequence[str], file: str, reading: Reading, extras: Sequen
             raise header.error(f"has no column {wanted}. Name the right one in {reading.key(f'columns.{role}')}.")
     if next_obs and set(next_obs) != set(obs):
         raise header.error(f"needs the same keys in {reading.key('columns.next_obs')} as in obs.")
-    ends = (roles.episode, roles.terminated, roles.truncated, roles.step, next_obs, reading.settings.separate_files)
-    if not any(ends):
+    marks_ends = roles.episode or roles.terminated or roles.truncated or roles.shows_succession
+    if not marks_ends and reading.settings.separate_files is not True:
         raise header.error(
             f"has no column that tells its episodes apart. Name one in {reading.key('columns.episode')}, or set "
             f"{reading.key('separate_files')} if each file is one episode."
@@ -116,6 +124,11 @@ def plain(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
+def _leaf_path(name: str) -> LeafPath:
+    """Returns the keys in a name such as `arm.[0]`, where brackets mark an index into a Tuple."""
+    return tuple(int(key[1:-1]) if re.fullmatch(r"\[\d+\]", key) else key for key in name.split("."))
+
+
 class _Header:
     """Looks up the columns of one file."""
 
@@ -135,7 +148,7 @@ class _Header:
             if found := self._find(parent):
                 return {(): [found]}
             if nested := [name for name in self._names if name.startswith(f"{parent}.")]:
-                return {tuple(name.removeprefix(f"{parent}.").split(".")): [name] for name in nested}
+                return {_leaf_path(name.removeprefix(f"{parent}.")): [name] for name in nested}
         return {(): self._named(role, named)} if named else {}
 
     def columns(self, role: str) -> list[str]:

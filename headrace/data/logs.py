@@ -5,6 +5,7 @@ records is therefore known when it arrives, and a piece is handed on as soon as 
 """
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +23,36 @@ from headrace.errors import InputError
 _NOT_CHOSEN = -1
 
 
+class _Counts(NamedTuple):
+    """Holds what the first pass finds. The first two are by segment, and the others by episode."""
+
+    segment_steps: np.ndarray
+    segment_episodes: np.ndarray
+    returns: np.ndarray
+    endings: np.ndarray
+
+
+def _count(reader: StepReader) -> _Counts:
+    segment_steps = np.zeros(0, np.int64)
+    segment_episodes = np.zeros(0, np.int64)
+    returns = np.zeros(0)
+    endings = np.zeros(0, np.uint8)
+    for steps, ends in reader.read():
+        segment_steps = grown(segment_steps, reader.segments)
+        segment_episodes = grown(segment_episodes, reader.segments)
+        returns = grown(returns, reader.episodes)
+        endings = grown(endings, reader.episodes)
+        np.add.at(segment_steps, steps["segment"], 1)
+        segment_episodes[steps["segment"]] = steps["episode"]
+        np.add.at(returns, steps["episode"], steps["reward"].astype(np.float64))
+        endings[ends["episode"]] = np.where(ends["terminated"], Ending.TERMINATED, Ending.TRUNCATED)
+    segments = slice(reader.segments)
+    episodes = slice(reader.episodes)
+    return _Counts(segment_steps[segments], segment_episodes[segments], returns[episodes], endings[episodes])
+
+
 class Log:
-    """All the tables among the sources. Making it reads them once, to check them and to count their episodes."""
+    """All the tables among the sources. Making it reads them, to check them and to count their episodes."""
 
     def __init__(self, sources: Sequence[Source], reading: Reading, finder: SpaceFinder) -> None:
         self.files = len(sources)
@@ -31,34 +60,27 @@ class Log:
         self._reading = reading
         self._name = sources[0].name + (f" and {counted(len(sources) - 1, 'more file')}" if len(sources) > 1 else "")
 
-        reader = StepReader(sources, reading, finder)
-        segment_steps = np.zeros(0, np.int64)
-        segment_episodes = np.zeros(0, np.int64)
-        returns = np.zeros(0)
-        endings = np.zeros(0, np.uint8)
-        for steps, ends, _ in reader.read():
-            segment_steps = grown(segment_steps, reader.segments)
-            segment_episodes = grown(segment_episodes, reader.segments)
-            returns = grown(returns, reader.episodes)
-            endings = grown(endings, reader.episodes)
-            np.add.at(segment_steps, steps["segment"], 1)
-            segment_episodes[steps["segment"]] = steps["episode"]
-            np.add.at(returns, steps["episode"], steps["reward"].astype(np.float64))
-            endings[ends["episode"]] = np.where(ends["terminated"], Ending.TERMINATED, Ending.TRUNCATED)
+        self._trusts_ids = reading.settings.separate_files is False
+        reader = StepReader(sources, reading, finder, self._trusts_ids)
+        counts = _count(reader)
+        if reader.shared_ids.cut_episodes and reader.shared_ids.show_one_log:  # which is known only after the last file
+            self._trusts_ids = True
+            reader = StepReader(sources, reading, finder, self._trusts_ids)
+            counts = _count(reader)
         if not reader.episodes:
             raise InputError(f"{self._name}: holds no rows of data.")
-        if not segment_steps.any():
+        if not counts.segment_steps.any():
             raise InputError(
                 f"{self._name}: holds no transition, since no row is followed by the next one of its episode. Check "
                 f"{reading.key('columns')}, and that the rows are in the order of time."
             )
 
-        self._segment_steps = segment_steps[: reader.segments]
-        self._segment_episodes = segment_episodes[: reader.segments]
+        self._segment_steps = counts.segment_steps
+        self._segment_episodes = counts.segment_episodes
         lengths = np.bincount(self._segment_episodes, self._segment_steps, reader.episodes).astype(np.int64)
         segments = np.bincount(self._segment_episodes[self._segment_steps > 0], minlength=reader.episodes)
         self._has_transitions = lengths > 0
-        census = Census(lengths, returns[: reader.episodes], endings[: reader.episodes], segments, lengths + segments)
+        census = Census(lengths, counts.returns, counts.endings, segments, lengths + segments)
         self.census = census.only(self._has_transitions)
         self.notes = list(self._notes(reader))
 
@@ -69,8 +91,9 @@ class Log:
         open_pieces: dict[int, np.ndarray] = {}
         next_piece = 0
         changed = InputError(f"{self._name}: has changed while it was being read.")
-        reader = StepReader(self._sources, self._reading, SpaceFinder(Spaces.of(specs), self._reading.settings))
-        for steps, _, _ in reader.read():
+        finder = SpaceFinder(Spaces.of(specs), self._reading.settings)
+        reader = StepReader(self._sources, self._reading, finder, self._trusts_ids)
+        for steps, _ in reader.read():
             if reader.segments > len(self._segment_steps):
                 raise changed
             if (steps["index_in_segment"] >= self._segment_steps[steps["segment"]]).any():
@@ -139,10 +162,11 @@ class Log:
                 f"The data has {counted(gaps, 'gap')} within episodes, where a row does not follow from the one before "
                 "it. No transition spans a gap."
             )
-        if reader.unconfirmed_joins:
+        if cut := reader.shared_ids.cut_episodes:
             yield (
-                f"An episode's id goes on in a later file {counted(reader.unconfirmed_joins, 'time')}, and is read as "
-                f"the same episode. If each file numbers its episodes afresh, set {key('separate_files')}."
+                f"The id of an unfinished episode comes again in a later file {counted(cut, 'time')}. It is read as a "
+                f"new episode, since each file may number its own. Set {key('separate_files')} to true if so, or to "
+                f"false if these episodes go on, or let {key('columns.step')} or {key('columns.time')} tell."
             )
         longest = census.lengths.max()
         at_longest = census.endings[census.lengths == longest]

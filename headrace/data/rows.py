@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.actors.record_checks import are_categories
 from headrace.core.specs import LeafSpec, Specs
-from headrace.data.cells import MISSING, numbers_in
+from headrace.data.cells import MISSING, numbers_in, times_in
 from headrace.data.columns import Batch, ColumnsByLeaf, plain
 from headrace.data.reading import Reading
 from headrace.data.spaces import SpaceFinder, allowed_values
@@ -54,6 +54,7 @@ def row_dtype(specs: Specs) -> np.dtype:
             ("terminated", "bool"),
             ("truncated", "bool"),
             ("counter", "int64"),  # the value of the column `step`
+            ("time", "float64"),
             ("batch", "int32"),  # this and the next two say where the row came from
             ("step_in_row", "int32"),
             ("row", "int64"),
@@ -104,6 +105,10 @@ def rows_of(batch: Batch, finder: SpaceFinder, reading: Reading) -> Rows:
         values = _shaped(counter, (), "the step's number", batch)
         _require(np.isfinite(values) & (values == np.rint(values)), counter, batch, "is not a whole number")
         rows["counter"] = values
+    if roles.time:
+        times = Joined(times_in(batch, roles.time[0], reading), [(roles.time[0], 1)], are_integers=False)
+        rows["time"] = _shaped(times, (), "the time", batch)
+        _require(np.isfinite(rows["time"]), times, batch, "is not a time")
     return Rows(rows, {field: joined._replace(values=np.zeros(0)) for field, joined in step_columns.items()})
 
 

@@ -15,6 +15,7 @@ from headrace.data.parquet_files import parquet_batches
 from headrace.data.reading import Reading
 from headrace.data.rllib_rows import json_batches
 from headrace.data.rows import Joined, problem_with, rows_of
+from headrace.data.shared_ids import SharedIds
 from headrace.data.sources import Source
 from headrace.data.spaces import SpaceFinder, allowed_values
 from headrace.data.stitching import Stitched, Stitcher
@@ -34,11 +35,13 @@ class _SeenBatch(NamedTuple):
 class StepReader:
     """Reads the files in order. The counts are complete once `read` has ended."""
 
-    def __init__(self, sources: Sequence[Source], reading: Reading, finder: SpaceFinder) -> None:
+    def __init__(self, sources: Sequence[Source], reading: Reading, finder: SpaceFinder, trusts_ids: bool) -> None:
+        """With `trusts_ids`, an episode goes on in another file even if nothing but its id says so."""
         self.episodes = 0
         self.segments = 0
-        # The times that an episode went on in another file with nothing but its id to say so.
-        self.unconfirmed_joins = 0
+        self.shared_ids = SharedIds()  # of the files that were kept apart only because their ids are not trusted
+        self._trusts_ids = trusts_ids
+        self._stitcher: Stitcher | None = None
         self._sources = sources
         self._reading = reading
         self._finder = finder
@@ -46,22 +49,19 @@ class StepReader:
 
     def read(self) -> Iterator[Stitched]:
         """Yields the steps that each batch completes, with their actions in the env's units."""
-        stitcher = None
+        settings = self._reading.settings
         for file, source in enumerate(self._sources):
-            first_batch = len(self._seen)
+            doubted_batches = 0 if self._trusts_ids else len(self._seen)
             for batch in self._batches(source):
                 rows, step_columns = rows_of(batch, self._finder, self._reading)
                 rows["batch"] = len(self._seen)
                 self._seen.append(_SeenBatch(batch.origin, step_columns))
-                if stitcher is None:
-                    obs_fields = self._finder.working_specs().obs_fields
-                    stitcher = Stitcher(rows.dtype, obs_fields, self._reading.settings.time_limit)
-                stitched = stitcher.add(rows, *self._streams_in(batch, file), batch.roles)
+                if self._stitcher is None:
+                    self._stitcher = Stitcher(rows.dtype, self._finder.working_specs().obs_fields, settings.time_limit)
+                stitched = self._stitcher.add(rows, *self._streams_in(batch, file), batch.roles, doubted_batches)
                 self._check_steps(stitched.steps, step_columns)
-                self.episodes = stitcher.episodes
-                self.segments = stitcher.segments
-                if not (batch.roles.next_obs or batch.roles.step):
-                    self.unconfirmed_joins += int((stitched.resumed_from < first_batch).sum())
+                self.episodes = self._stitcher.episodes
+                self.segments = self._stitcher.segments
                 yield stitched
 
     def _batches(self, source: Source) -> Iterator[Batch]:
@@ -78,11 +78,20 @@ class StepReader:
         A stream goes on in the next file only if that has the same kinds of columns, and one that can show it.
         """
         roles = batch.roles
-        kinds = (bool(roles.episode), bool(roles.next_obs), bool(roles.step))
-        scope = (kinds, file if self._reading.settings.separate_files or not any(kinds) else None)
+        kinds = (bool(roles.episode), bool(roles.next_obs))
+        are_separate = self._reading.settings.separate_files is True
+        may_go_on = not are_separate and (roles.shows_succession or (bool(roles.episode) and self._trusts_ids))
+        scope = (kinds, None if may_go_on else file)
         if not roles.episode:
             return [scope], np.zeros(len(batch.rows), np.int64)
         ids, id_of_row = episode_ids_in(batch)
+
+        def has_ended(earlier_file: int, episode_id: str) -> bool:
+            assert self._stitcher
+            return self._stitcher.has_ended(((kinds, earlier_file), episode_id))
+
+        if not (may_go_on or are_separate) and len(self._sources) > 1:
+            self.shared_ids.see(file, ids, id_of_row, has_ended)
         return [(scope, episode_id) for episode_id in ids], id_of_row
 
     def _check_steps(self, steps: np.ndarray, step_columns: dict[str, Joined]) -> None:

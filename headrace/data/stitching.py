@@ -1,8 +1,8 @@
 """Sorts a log's rows into episodes and turns them into steps, however they are interleaved or split over batches.
 
 - A **stream** is all the rows with one episode id. It holds several episodes if the id is used again after an end.
-- A **segment** is an unbroken run of an episode's rows. A new one begins after a gap: where the step's number skips, or
-  where a row's observation is not the next observation of the row before. No transition joins two segments.
+- A **segment** is an unbroken run of an episode's rows. A new one begins after a gap: where the step's number or the
+  time skips, or where a row's observation is not the next observation of the row before. No transition joins two.
 
 Episodes and segments are numbered in the order in which they begin, so each pass over a log gives the same numbers.
 """
@@ -14,13 +14,15 @@ import numpy as np
 
 from headrace.data.columns import Roles
 
+# A longer time between two rows, as a multiple of the usual one, is nearer to that of a missing row.
+MAX_INTERVALS = 1.5
+
 
 class Stitched(NamedTuple):
     """Holds what one batch of rows has added."""
 
     steps: np.ndarray  # the rows that are now known to be transitions, each with its next observation
     ends: np.ndarray  # the rows that are marked as terminated or truncated
-    resumed_from: np.ndarray  # for each episode that goes on from an earlier batch, the number of that batch
 
 
 class Stitcher:
@@ -31,11 +33,22 @@ class Stitcher:
         self.segments = 0
         self._obs_fields = obs_fields
         self._time_limit = time_limit
+        self._usual_interval: float | None = None  # the median in the first batch in which any stream's time rises
         self._streams: dict[Hashable, int] = {}
         self._last_rows = np.zeros(0, dtype)  # by stream
 
-    def add(self, rows: np.ndarray, keys: Sequence[Hashable], key_of_row: np.ndarray, roles: Roles) -> Stitched:
-        """Takes the next rows. `keys` names the distinct streams among them, and `key_of_row` indexes it."""
+    def has_ended(self, key: Hashable) -> bool:
+        """Returns whether the last row of a stream is marked as terminated or truncated."""
+        row = self._last_rows[self._streams[key]]
+        return bool(row["terminated"] or row["truncated"])
+
+    def add(
+        self, rows: np.ndarray, keys: Sequence[Hashable], key_of_row: np.ndarray, roles: Roles, doubted_batches: int
+    ) -> Stitched:
+        """Takes the next rows. `keys` names the distinct streams among them, and `key_of_row` indexes it.
+
+        The first `doubted_batches` batches are of files whose ids may have stood for other episodes.
+        """
         known_streams = len(self._streams)
         streams = np.array([self._streams.setdefault(key, len(self._streams)) for key in keys])
         rows["stream"] = streams[key_of_row]
@@ -47,7 +60,7 @@ class Stitcher:
         rows = rows.take(arrival)
         is_earlier = arrival < len(earlier_rows)
         begins_stream = np.append(True, rows["stream"][1:] != rows["stream"][:-1])
-        begins_episode, begins_segment = self._breaks(rows, begins_stream, roles)
+        begins_episode, begins_segment = self._breaks(rows, begins_stream, roles, doubted_batches)
         self.episodes = _number(rows, "episode", begins_episode, is_earlier, arrival, self.episodes)
         self.segments = _number(rows, "segment", begins_segment, is_earlier, arrival, self.segments)
         if self._time_limit:
@@ -67,10 +80,11 @@ class Stitcher:
         return Stitched(
             steps=rows.compress(is_step),
             ends=rows.compress((rows["terminated"] | rows["truncated"]) & ~is_earlier),
-            resumed_from=rows["batch"][is_earlier & np.append(~begins_episode[1:], False)],
         )
 
-    def _breaks(self, rows: np.ndarray, begins_stream: np.ndarray, roles: Roles) -> tuple[np.ndarray, np.ndarray]:
+    def _breaks(
+        self, rows: np.ndarray, begins_stream: np.ndarray, roles: Roles, doubted_batches: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Returns whether each row is the first of its episode among these rows, and whether it is of its segment."""
         before = rows[:-1]
         after = rows[1:]
@@ -80,13 +94,24 @@ class Stitcher:
             for field in self._obs_fields:
                 differs = before[f"next_{field}"] != after[field]
                 is_gap |= differs.any(axis=tuple(range(1, differs.ndim)))
+        if roles.time:
+            intervals = after["time"] - before["time"]
+            is_new_episode |= intervals <= 0
+            is_gap |= self._are_too_long(intervals, ~begins_stream[1:] & ~is_new_episode)
         if roles.step:
             is_new_episode |= after["counter"] <= before["counter"]
             is_gap |= after["counter"] > before["counter"] + 1
-        elif not roles.episode:
+        elif roles.episode:
+            is_new_episode |= is_gap & (before["batch"] < doubted_batches)
+        else:
             is_new_episode |= is_gap
         begins_episode = begins_stream | np.append(True, is_new_episode)
         return begins_episode, begins_episode | np.append(True, is_gap)
+
+    def _are_too_long(self, intervals: np.ndarray, is_within_episode: np.ndarray) -> np.ndarray:
+        if self._usual_interval is None and is_within_episode.any():
+            self._usual_interval = float(np.median(intervals[is_within_episode]))
+        return intervals > MAX_INTERVALS * (self._usual_interval or 0)
 
     def _remember(self, last_rows: np.ndarray) -> None:
         self._last_rows = grown(self._last_rows, len(self._streams))

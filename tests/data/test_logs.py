@@ -40,7 +40,7 @@ def test_episodes_that_are_interleaved_and_split_over_files_give_their_own_trans
     Path("logs").mkdir()
     for number, first in enumerate(range(0, len(rows), 7)):  # part-10 has to come after part-9
         WRITERS[suffix](f"logs/part-{number}.{suffix}", rows[first : first + 7])
-    dataset = opened("logs", columns=WITH_NEXT if with_next else COLUMNS)
+    dataset = opened("logs", columns=WITH_NEXT) if with_next else opened("logs", columns=COLUMNS, separate_files=False)
     wanted = expected(episodes, with_next)
     assert transitions(dataset) == wanted
     assert (len(list(dataset.pieces())) > 1) == (piece_bytes == 300)
@@ -63,15 +63,6 @@ def test_several_columns_identify_an_episode_together():
     rows = [row | {"line": int(row["batch"][1]) % 2, "day": int(row["batch"][1]) // 2} for row in interleaved(episodes)]
     write_parquet("log.parquet", rows)
     assert transitions(opened("log.parquet", columns=COLUMNS | {"episode": ["line", "day"]})) == expected(episodes)
-
-
-def test_files_that_number_their_episodes_afresh_get_a_note_and_can_be_kept_apart():
-    first, second = plant([2, 2, 3, 2, 2, 4])[2::3]
-    for name, rows in (("a.csv", first), ("b.csv", second)):
-        write_csv(name, [row | {"batch": 0} for row in rows])
-    assert "set input_config.separate_files" in opened("*.csv", columns=COLUMNS).summary.notes[0]
-    dataset = opened("*.csv", columns=COLUMNS, separate_files=True)
-    assert (transitions(dataset), dataset.summary.notes) == (expected([first, second]), ())
 
 
 @pytest.mark.parametrize("with_next", [False, True])

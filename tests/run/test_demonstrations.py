@@ -172,6 +172,7 @@ def test_a_table_is_read_as_its_keys_say_and_check_prints_what_it_holds():
                 "reward": "profit",
                 "episode": "batch",
                 "step": "n",
+                "time": "n",
                 "terminated": "broke",
                 "truncated": "stopped",
             },
