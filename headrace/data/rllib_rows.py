@@ -57,7 +57,9 @@ def _episode_columns(cell: Any, number: int, origin: Origin) -> dict[str, Any]:
     def values_in(buffer: dict[str, Any]) -> list[Any]:
         """Returns a value for each step, without the lookback, which repeats steps of the episode's previous part."""
         data = buffer["data"]
-        if isinstance(data, dict):  # one array for each key
+        if not buffer.get("finalized") and isinstance(data, list):
+            data = [_with_named_parts(step) for step in data]
+        elif isinstance(data := _with_named_parts(data), dict):  # one array for each part
             flat = nested.flatten(data, ".")
             data = [dict(zip(flat, values, strict=True)) for values in zip(*flat.values(), strict=True)]
         return list(data[buffer["lookback"] :])
@@ -82,6 +84,13 @@ def _episode_columns(cell: Any, number: int, origin: Origin) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         problem = f"is not the state of one of RLlib's single-agent episodes ({error!r})."
         raise origin.error(number, 0, EPISODE_COLUMN, problem) from None
+
+
+def _with_named_parts(value: Any) -> Any:
+    """Returns a value in which each tuple, which msgpack has made a list, is a dict with keys such as `[0]`."""
+    if isinstance(value, list) and not all(isinstance(part, float) for part in value):
+        value = {f"[{index}]": part for index, part in enumerate(value)}
+    return {key: _with_named_parts(part) for key, part in value.items()} if isinstance(value, dict) else value
 
 
 def _batches(rows: Iterable[Row], origin: Origin, reading: Reading, extras: Sequence[str]) -> Iterator[Batch]:

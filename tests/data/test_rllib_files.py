@@ -124,6 +124,18 @@ def test_parquet_with_a_part_of_an_episode_in_each_row_gives_its_transitions(as_
     assert not Path("ran").exists()
 
 
+def test_episodes_that_rllib_has_serialised_give_their_transitions():
+    """RLlib 2.61's `SingleAgentEpisode` held `plant()`, with the step's parity as the second part of a Tuple.
+
+    Each episode was cut after two steps, with a lookback of one, and every other part was turned into arrays.
+    """
+    dataset = opened(Path(__file__).parent.parent / "fixtures" / "rllib_episodes.parquet")
+    assert (transitions(dataset), dataset.summary.episodes) == (expected(plant(), with_next=True), 5)
+    assert [leaf.path for leaf in dataset.specs.leaves] == [(0,), (1,)]
+    records = dataset.load().records
+    assert records["obs1"][:, 0].tolist() == (records["obs0"][:, 1] / 1.25 % 2).tolist()
+
+
 CUBE = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
 
