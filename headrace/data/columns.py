@@ -120,8 +120,8 @@ def expected_names(reading: Reading) -> set[str]:
 
 
 def plain(name: str) -> str:
-    """Returns a column's name without the differences of case and spacing that are ignored."""
-    return " ".join(name.split()).casefold()
+    """Returns a column's name without the differences of case, spacing and underscores that are ignored."""
+    return " ".join(name.replace("_", " ").split()).casefold()
 
 
 def _leaf_path(name: str) -> LeafPath:

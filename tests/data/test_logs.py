@@ -58,6 +58,12 @@ def test_an_id_that_comes_again_after_an_end_is_a_new_episode():
     assert transitions(opened("log.csv", columns=COLUMNS)) == expected(episodes)
 
 
+def test_a_column_is_found_under_its_name_in_words():
+    episodes = plant([3, 4, 5, 2])
+    write_csv("log.csv", [row | {"Episode Id": row["batch"]} for row in in_order(episodes)])
+    assert transitions(opened("log.csv", columns=COLUMNS | {"episode": None})) == expected(episodes)
+
+
 def test_several_columns_identify_an_episode_together():
     episodes = plant([3, 4, 5, 2])
     rows = [row | {"line": int(row["batch"][1]) % 2, "day": int(row["batch"][1]) // 2} for row in interleaved(episodes)]
