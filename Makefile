@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 LEARNING_PEERS ?= .venv-learning-peers
+OFFLINE_PEERS ?= .venv-offline-peers
 HOSTS_VENV ?= .venv-hosts
 OLDEST_VENV ?= .venv-oldest
 BIN := $(VENV)/bin
@@ -17,7 +18,7 @@ $(BIN)/python -m pip install --no-compile -c constraints.txt seaborn
 $(BIN)/python -m pip install --no-compile -c constraints.txt --no-deps gymnax
 endef
 
-.PHONY: install demo test test-fast test-long test-oldest test-cluster test-slurm lint gpu-check bench bench-tools evidence
+.PHONY: install demo test test-fast test-long test-oldest test-cluster test-slurm lint gpu-check bench bench-tools bench-offline evidence
 
 install: $(VENV)/.installed
 
@@ -77,6 +78,11 @@ bench: bench-tools $(VENV)/.installed-bench $(PEERS)/.installed
 bench-tools:
 	@$(PYTHON) benchmarks/peers/system_packages.py
 
+# About half an hour on one core. It makes only the runs that are missing.
+bench-offline: $(VENV)/.installed-bench $(OFFLINE_PEERS)/.installed
+	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/offline_comparison.py runs/offline --peer-python $(OFFLINE_PEERS)/bin/python
+	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/going_online.py runs/offline/pendulum.npz
+
 # Hours long. It makes only the curves that are missing, and can be stopped and started again.
 evidence: $(VENV)/.installed-bench $(LEARNING_PEERS)/.installed
 	$(LEARNING_PEERS)/bin/python benchmarks/peers/same_batch.py
@@ -114,7 +120,8 @@ $(OLDEST_VENV)/.installed-oldest: pyproject.toml tests/oldest_requirements.py
 
 $(PEERS)/.installed: benchmarks/peers/requirements.txt
 $(LEARNING_PEERS)/.installed: benchmarks/peers/learning-requirements.txt
-$(PEERS)/.installed $(LEARNING_PEERS)/.installed:
+$(OFFLINE_PEERS)/.installed: benchmarks/peers/offline-requirements.txt
+$(PEERS)/.installed $(LEARNING_PEERS)/.installed $(OFFLINE_PEERS)/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --compile -r $<
 	touch $@
