@@ -6,11 +6,10 @@
 """
 
 import argparse
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 import headrace
 from headrace.configs import result_keys
@@ -31,9 +30,10 @@ SHARED = {"env": "Pendulum-v1", "actor_lr": 1e-3, "critic_lr": 1e-3, "tau": 0.02
 
 def print_returns(label: str, run: Path) -> None:
     results = headrace.load_results(run)
-    updates, first = np.unique(results["evaluation/num_updates_lifetime"], return_index=True)
-    pairs = zip(updates, results[result_keys.EVALUATION_RETURN][first], strict=True)
-    print(f"{label}: {', '.join(f'{value:.0f} after {count:.0f}' for count, value in pairs)}", flush=True)
+    pairs = zip(results["evaluation/num_updates_lifetime"], results[result_keys.EVALUATION_RETURN], strict=True)
+    by_updates = {updates: value for updates, value in pairs if not math.isnan(updates)}
+    listed = ", ".join(f"{value:.0f} after {updates:.0f}" for updates, value in by_updates.items())
+    print(f"{label}: {listed} updates", flush=True)
 
 
 def main() -> None:
