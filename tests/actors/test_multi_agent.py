@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from making import all_rows, prepared, reloaded
 from naive_replay import NaiveReplay
 from teams import AGENTS, TeamLedger, agent_steps, assert_exact, length_of, lives_of, mask_of, return_of, reward_of
 
+from headrace.actors.agent_recorder import AgentRecorder
+from headrace.actors.envs.vector import open_group
 from headrace.buffer.shard import Shard
 from headrace.core.messages import RolloutRequest
 from headrace.core.specs import StepType
@@ -123,7 +126,7 @@ def test_a_mask_is_obeyed_and_stored_and_the_agents_id_is_its_place(mask, epsilo
         assert obs["action_mask"].tolist() == [mask_of(*each[1:4]).tolist() for each in obs["observation"]]
 
 
-def test_the_horizon_truncates_every_living_agent_and_admits_no_new_one(caplog):
+def test_the_horizon_truncates_every_living_agent_and_admits_no_new_one():
     (fragment,), table = collect(prepared("DQN", LEDGER, horizon=3), [11])
     assert [length for _, length in fragment.episodes] == [3, 3, 3, 2]
     rows = all_rows(table)
@@ -144,6 +147,22 @@ def test_initial_priorities_and_the_filter_count_agents_records_and_schedules_co
     np.testing.assert_allclose(fragment.priorities, expected, rtol=1e-5)
     assert fragment.obs_stats.observations == len(fragment.records)
     assert [runner._exploration.needs_policy(t) for t in range(25)] == [False] * 10 + [True] * 15
+
+
+def test_an_algorithms_extra_fields_come_from_each_agents_own_info_and_annotation():
+    group = open_group(prepared("DQN", LEDGER, num_envs_per_env_runner=2).env_factory, worker_index=0)
+    specs = replace(group.specs, extras=(("place", ()), ("stream", ())))
+    recorder = AgentRecorder(specs, num_envs=2, frame_stack=1)
+    recorder.annotations = {"stream": np.arange(group.count)}
+    group.reset(recorder, seed=0)
+    for _ in range(12):
+        group.step(recorder, np.zeros(group.count, np.int64))
+    records = recorder.take().records
+    steps = records[records["kind"] != StepType.START]
+    env, agent = steps["obs0"][:, 0], steps["obs0"][:, 2]
+    assert len(steps) == len(agent_steps(0, 12) + agent_steps(1, 12, 0))
+    assert (steps["extra0"] == agent).all()
+    assert (steps["extra1"] == env * len(AGENTS) + agent).all()
 
 
 def test_metrics_are_means_over_agents_and_callbacks_see_each_agent():
