@@ -25,7 +25,7 @@ gymnasium_robotics:FetchReach-v4:  # SAC, with the values of RL Zoo's entry for 
   gamma: 0.95
   learning_rate: 0.001
   learning_starts: 1000
-  normalize: {norm_reward: false}  # RL Zoo also normalises rewards, which Headrace cannot
+  normalize: {norm_reward: false}  # RL Zoo normalises rewards too, which the libraries do not do quite alike
   replay_buffer_class: HerReplayBuffer
   replay_buffer_kwargs: {goal_selection_strategy: future, n_sampled_goal: 4}
   policy_kwargs: {net_arch: [64, 64]}

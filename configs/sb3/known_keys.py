@@ -60,7 +60,7 @@ COUNTERPARTS = {
     "env_kwargs": Counterpart("env_config"),
     "env_wrapper": Counterpart("env_wrappers"),
     "vec_env_wrapper": Counterpart("env_wrappers", "They wrap each env."),
-    "normalize": Counterpart("observation_filter", "MeanStdFilter normalises observations, and never rewards."),
+    "normalize": Counterpart("observation_filter scale_rewards", "MeanStdFilter normalises observations only."),
     "policy": Counterpart(note="Remove it: the network follows from the observation space."),
     "policy_kwargs": Counterpart(f"{_WIDTHS} {_ACTIVATIONS}"),
     "net_arch": Counterpart(_WIDTHS),
