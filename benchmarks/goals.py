@@ -20,7 +20,6 @@ import headrace
 HERE = Path(__file__).absolute().parent
 SETTINGS = HERE / "workloads/goals.yml"
 TASKS = {"bits": ("DQN", "bit_flipping:BitFlipping-v0"), "fetch": ("SAC", "gymnasium_robotics:FetchReach-v4")}
-SUCCESS = "env_runners/custom_metrics/is_success_mean"
 EPISODE_SEEDS = range(1000, 1100)  # as in peers/her.py
 COLUMNS = ("steps_to_success", "cpu_s_to_success", "steps", "cpu_s", "greedy_success", "greedy_return")
 
@@ -46,18 +45,18 @@ def greedy_scores(run: Path, env_id: str) -> dict[str, float]:
     return {"greedy_return": fmean(returns), "greedy_success": fmean(successes)}
 
 
-def headrace_turn(run: str, env_id: str, seed: int, *sets: str) -> dict[str, float]:
-    """Trains for the whole budget. If 90% of the episodes came to succeed, it times the same run up to there too."""
-    options = [f"--run={run}", f"--env={env_id}", f"--set=seed={seed}", "--set=evaluation_interval=null", *sets]
+def headrace_turn(algorithm: str, env_id: str, seed: int, *sets: str) -> dict[str, float]:
+    """Trains for the whole budget, and notes when 90% of the last 100 training episodes have first succeeded."""
+    sets += (f"seed={seed}", "evaluation_interval=null", "callbacks=cpu_clock:CpuClock")
     with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder, "run")
         began = children_cpu_s()
-        results, _ = train(SETTINGS, Path(folder, "whole"), *options)
+        results, _ = train(SETTINGS, run, f"--run={algorithm}", f"--env={env_id}", *(f"--set={each}" for each in sets))
         turn = {"steps": results[-1][STEPS], "cpu_s": children_cpu_s() - began}
-        if any(result["env_runners"]["custom_metrics"]["is_success_mean"] >= 0.9 for result in results):
-            began = children_cpu_s()
-            results, _ = train(SETTINGS, Path(folder, "until-success"), *options, f"--stop={SUCCESS}=0.9")
-            turn |= {"steps_to_success": results[-1][STEPS], "cpu_s_to_success": children_cpu_s() - began}
-        return turn | greedy_scores(Path(folder, "whole"), env_id)
+        solved = [result for result in results if result["env_runners"]["custom_metrics"]["is_success_mean"] >= 0.9]
+        if solved:
+            turn |= {"steps_to_success": solved[0][STEPS], "cpu_s_to_success": solved[0]["cpu_s"]}
+        return turn | greedy_scores(run, env_id)
 
 
 def show(task: str, contender: str, seed: int, turn: dict[str, float]) -> None:
@@ -79,7 +78,7 @@ def main() -> None:
         for seed in arguments.seeds:
             show(task, "Headrace", seed, headrace_turn(run, env_id, seed))
             if task == "bits":
-                show(task, "Headrace, no hindsight", seed, headrace_turn(run, env_id, seed, "--set=hindsight=false"))
+                show(task, "Headrace, no hindsight", seed, headrace_turn(run, env_id, seed, "hindsight=false"))
             if arguments.peer_python:
                 options = f"--run={run}", f"--env={env_id}", f"--seed={seed}"
                 show(task, "SB3", seed, peer_output(arguments.peer_python, HERE / "peers/her.py", SETTINGS, *options))
