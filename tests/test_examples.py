@@ -17,11 +17,12 @@ LAST_NUMBER = {
     "custom_env": (0.95, 1),
     "custom_network": (200, 500),
     "multi_agent": (3, 3),
+    "hindsight": (0.95, 1),
     "offline": (4, 10),
     "recurrent": (-300, 0),
     "replay_alone": (0.9**4 - 1e-3, 0.9**4 + 1e-3),
 }
-MARKS = dict.fromkeys(["custom_algorithm", "offline", "recurrent"], pytest.mark.long)
+MARKS = dict.fromkeys(["custom_algorithm", "hindsight", "offline", "recurrent"], pytest.mark.long)
 
 
 def config_of(name):

@@ -88,6 +88,14 @@ def test_a_recipe_is_written_in_the_keys_of_any_algorithm(run):
     assert notices_of(trial) == []
 
 
+@pytest.mark.parametrize(("env", "name"), [("Walk", "discrete goals"), ("SteeredWalk", "continuous goals")])
+def test_hindsight_gets_a_recipe_with_short_targets_and_uniform_replay(env, name):
+    trial = chosen(f"goal_ledger:{env}", "hindsight=true")
+    assert (trial.recipe.name, trial.settings.n_step) == (name, 1)
+    assert not trial.settings.replay_buffer_config.prioritized
+    assert notices_of(prepare(trial).experiment) == []
+
+
 @pytest.mark.parametrize("sets", [["num_envs_per_worker=64"], ["num_env_runners=7"], ["train_batch_size=16"]])
 def test_more_envs_or_another_batch_leave_the_updates_and_the_target_period(sets):
     plain, changed = given().settings, given(*sets).settings
