@@ -52,7 +52,7 @@ class BaseRunner(ABC):
         self._initial_priorities: InitialPriorities | None = None
         self._relabeller: Relabeller | None = None
         self._has_env_failed = False
-        self._returns = RunningReturns(settings.gamma) if settings.tracks_returns and not evaluates else None
+        self._returns = RunningReturns(settings.gamma) if settings.scale_rewards and not evaluates else None
 
         self._rng = np.random.default_rng(seed)
         # Each env adds its index to the env seed, and the sum must still fit in 31 bits.

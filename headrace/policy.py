@@ -168,7 +168,7 @@ def _read_learner(checkpoint: Checkpoint) -> Arrays:
     """Returns the learner's state, or raises an `InputError` that says where else to find the critics."""
     remedy = "For Q-values, load the run directory or one of its full checkpoints."
     if not checkpoint.resumable:
-        raise InputError(f"{checkpoint.path}: is only a policy, without the critics. {remedy}")
+        raise InputError(f"{checkpoint.path}: is only a policy, without the critics or a reward scale. {remedy}")
     try:
         return checkpoint.files.read_arrays(LEARNER)
     except Damaged as error:

@@ -126,7 +126,7 @@ class FusedUpdate:
     def _init(self, key: PRNGKey) -> TrainState:
         # Under jit each output gets a buffer of its own, as donation needs, even if `init` returns one array twice.
         init_key, key = jax.random.split(key)
-        reward_scale = jnp.float32(1) if self._settings.tracks_returns else None
+        reward_scale = jnp.float32(1) if self._settings.scale_rewards else None
         return TrainState(self._algorithm.init(init_key), key, jnp.uint32(0), reward_scale)
 
     def _run_in_loop(self, state: TrainState, inputs: Inputs, count: _Uint32) -> tuple[TrainState, UpdateOutput]:

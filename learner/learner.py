@@ -175,8 +175,9 @@ class Learner:
         info = device_block.info
         started_at = time.perf_counter()
         inputs = Inputs(device_block.block, np.float32(info.env_steps), info.normaliser)
-        if self._settings.tracks_returns:
-            inputs = inputs._replace(reward_scale=np.float32(self._settings.reward_scale(info.return_stats)))
+        if self._settings.scale_rewards:
+            scale = info.return_stats.reward_scale(self._settings.max_scaled_return)
+            inputs = inputs._replace(reward_scale=np.float32(scale))
         if self._rates is not None:
             rates = {key: np.float32(value_at(info.env_steps, schedule)) for key, schedule in self._rates.items()}
             inputs = inputs._replace(rates=rates)

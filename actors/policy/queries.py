@@ -43,16 +43,16 @@ class PolicyQueries:
         self._algorithm: Any = build_algorithm(settings, specs)
         self._critics_field: str | None = getattr(self._algorithm, "critics_field", None)
         self._critic_arrays: Arrays = {}
-        self._why_no_critics = ""
-        self._reward_scale = 1.0  # what the critics' rewards were divided by
+        self._why_no_values = ""
+        self._reward_scale = 1.0  # what the learner's rewards were divided by
         self._normaliser: np.ndarray | None = None
         self._device = inference_device()
 
     def load(self, arrays: Arrays, normaliser: np.ndarray | None, read_learner: Callable[[], Arrays]) -> None:
         """Loads the policy's arrays, and the critics' if the algorithm has any.
 
-        `read_learner` returns the learner's whole state, and is called only if the critics are not among `arrays`.
-        Acting needs no critics, so an `InputError` from it is kept until Q-values are asked for.
+        `read_learner` returns the learner's whole state, and is called only for the reward scale, and for critics
+        that are not among `arrays`. Acting needs neither, so an `InputError` is kept until Q-values are asked for.
         """
         self.inference.load_arrays(arrays)
         self.inference.load_normaliser(normaliser)
@@ -60,17 +60,18 @@ class PolicyQueries:
         self._normaliser = normaliser
         for derived in ("_weights", "_critics"):
             self.__dict__.pop(derived, None)
-        if not self._critics_field:
+        self._why_no_values = ""
+        self._critic_arrays = _under(self._critics_field, arrays) if self._critics_field else {}
+        if not (self.settings.scale_rewards or (self._critics_field and not self._critic_arrays)):
             return
-        self._why_no_critics = ""
-        self._critic_arrays = _under(self._critics_field, arrays)
-        if not self._critic_arrays:
-            try:
-                learner = read_learner()
-                self._critic_arrays = _under(f"algorithm/{self._critics_field}", learner)
-                self._reward_scale = float(learner.get("reward_scale", 1.0))
-            except InputError as error:
-                self._why_no_critics = str(error)
+        try:
+            learner = read_learner()
+        except InputError as error:
+            self._why_no_values = str(error)
+            return
+        self._reward_scale = float(learner.get("reward_scale", 1.0))
+        if self._critics_field:
+            self._critic_arrays = _under(f"algorithm/{self._critics_field}", learner)
 
     def actions(self, obs: Sequence[np.ndarray], key: np.ndarray | None) -> np.ndarray:
         """Returns `policy_output`, with actions that are sampled with the key, or greedy without a key."""
@@ -85,8 +86,8 @@ class PolicyQueries:
                 f"{self.settings.run} gives no Q-values, since it has no method action_values(weights, obs, action). "
                 'If it has a critic, add that method as "Your own algorithm" in the manual says, and load it again.'
             )
-        if self._why_no_critics:
-            raise InputError(self._why_no_critics)
+        if self._why_no_values:
+            raise InputError(self._why_no_values)
 
     def values(self, obs: Sequence[np.ndarray], actions: np.ndarray | None) -> np.ndarray:
         """Returns the Q-values of continuous actions, [batch], or of all discrete ones, with -inf for illegal ones."""

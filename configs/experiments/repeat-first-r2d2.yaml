@@ -12,6 +12,7 @@ repeat-first-r2d2:
     hiddens: [32]
     zero_init_states: false
     replay_buffer_config: {type: PrioritizedEpisodeReplayBuffer, alpha: 0.9, beta: 0.6, replay_burn_in: 4}
+    scale_rewards: true  # a step's reward is only 1/51
     gamma: 0.9
     lr: 0.003
     adam_epsilon: 1.0e-8

@@ -34,6 +34,14 @@ def _shared_conflicts(settings: Settings) -> Iterator[Conflict]:
             "replay_buffer_config.worker_side_prioritization",
             "worker_side_prioritization needs a prioritized buffer type and alpha above 0. Set it to false.",
         )
+    if settings.scale_rewards and settings.is_offline:
+        yield Conflict("scale_rewards", "needs env runners, and an offline run has none. Set it to false.")
+    if settings.scale_rewards and replay.worker_side_prioritization:
+        yield Conflict(
+            "scale_rewards replay_buffer_config.worker_side_prioritization",
+            "scale_rewards cannot be used with worker_side_prioritization, since env runners do not know the "
+            "scale. Set one of them to false.",
+        )
 
     gpus = settings.num_gpus or 0
     batch_size = settings.rows_per_batch

@@ -16,7 +16,6 @@ from headrace.configs.schema.shared_keys import SharedKeys
 from headrace.core.imports import is_import_path
 
 if TYPE_CHECKING:
-    from headrace.core.return_stats import ReturnStats
     from headrace.core.schedules import Rates
     from headrace.core.specs import LeafSpec, Specs
 
@@ -65,14 +64,6 @@ class Settings(SharedKeys):
 
     def declare_networks(self, counter: SizeCounter) -> None:
         """Adds the algorithm's layers to the counter, so that the driver can estimate their memory without JAX."""
-
-    @property
-    def tracks_returns(self) -> bool:
-        """Whether env runners report the running return, so that the learner can divide rewards by `reward_scale`."""
-        return False
-
-    def reward_scale(self, stats: "ReturnStats") -> float:
-        return 1.0
 
     def policy_leaves(self, specs: "Specs") -> list[int]:
         """Returns the indices of the observation's leaves that the policy needs in order to act."""

@@ -123,6 +123,8 @@ def _shared_keys(settings: Settings) -> Iterator[Inactive]:
         yield Inactive("evaluation_num_env_runners evaluation_passes_to_stop", "without evaluation_interval")
     if settings.observation_filter == "NoFilter":
         yield Inactive("filter_pixels", "without observation_filter: MeanStdFilter")
+    if not settings.scale_rewards:
+        yield Inactive("max_scaled_return", "without scale_rewards")
     if not settings.grad_clip:
         yield Inactive("grad_clip_by", "without grad_clip")
     if not settings.demonstrations.source:

@@ -53,7 +53,7 @@ Filter = Annotated[Literal["NoFilter", "MeanStdFilter"], BeforeValidator(_filter
 class SharedKeys(Section):
     """The keys that every algorithm has. `Settings` adds the values that follow from them."""
 
-    shape_keys = "frame_stack n_step observation_filter filter_pixels burn_in_len zero_init_states"
+    shape_keys = "frame_stack n_step observation_filter filter_pixels burn_in_len zero_init_states scale_rewards"
     size_keys = "train_batch_size frame_stack augmentation_config"
 
     # The env and its observations.
@@ -141,6 +141,10 @@ class SharedKeys(Section):
     # The update and the replay.
     gamma: Share = 0.99
     """The discount factor."""
+    scale_rewards: bool = False
+    """Whether the learner divides rewards by the standard deviation of the running discounted return."""
+    max_scaled_return: Positive | None = None
+    """If set, `scale_rewards` divides by at least so much that the largest running return so far becomes this."""
     n_step: NStepOrRange = 1
     """The number of rewards that are summed in a TD target. With `[lowest, highest]`, each sampled transition gets a
     random number from that range."""

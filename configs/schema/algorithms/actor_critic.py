@@ -12,7 +12,6 @@ from headrace.configs.schema.sections import CONV_KEYS, EncoderSettings, ModelSe
 from headrace.configs.schema.values import Count, DictKeys, NonNegative, Positive, PositiveCount, Rate
 
 if TYPE_CHECKING:
-    from headrace.core.return_stats import ReturnStats
     from headrace.core.specs import LeafSpec, Specs
 
 
@@ -28,7 +27,7 @@ class ActorCriticModelSettings(ModelSettings, EncoderSettings):
 class ActorCriticSettings(Settings):
     """The keys and rules of every algorithm that has an actor and critics."""
 
-    shape_keys = "twin_q num_critics critic_layer_norm actor_obs_keys critic_obs_keys scale_rewards"
+    shape_keys = "twin_q num_critics critic_layer_norm actor_obs_keys critic_obs_keys"
     size_keys = "num_critics"
 
     train_batch_size: PositiveCount = 256
@@ -54,10 +53,6 @@ class ActorCriticSettings(Settings):
     """The dropout rate in each of the critics' hidden layers. As in DroQ, it applies to the target critics too."""
     policy_delay: PositiveCount = 1
     """The number of critic updates for each update of the actor."""
-    scale_rewards: bool = False
-    """Whether the learner divides rewards by the standard deviation of the running discounted return."""
-    max_scaled_return: Positive | None = None
-    """If set, `scale_rewards` divides by at least so much that the largest running return so far becomes this."""
     use_huber: bool = False
     """Whether the critics use the Huber loss instead of half the squared error. The Huber loss undervalues rare, large
     rewards."""
@@ -74,13 +69,6 @@ class ActorCriticSettings(Settings):
         """The number of critics that are built."""
         return self.num_critics if self.twin_q else 1
 
-    @property
-    def tracks_returns(self) -> bool:
-        return self.scale_rewards
-
-    def reward_scale(self, stats: "ReturnStats") -> float:
-        return stats.reward_scale(self.max_scaled_return)
-
     def conflicting_keys(self) -> Iterator[Conflict]:
         yield from super().conflicting_keys()
         for key, field in type(self).model_fields.items():
@@ -91,14 +79,6 @@ class ActorCriticSettings(Settings):
                 "num_target_critics num_critics twin_q",
                 f"num_target_critics is {self.num_target_critics}, but the number of critics is {self.critic_count}. "
                 "Lower it, or set twin_q: true and raise num_critics.",
-            )
-        if self.scale_rewards and self.is_offline:
-            yield Conflict("scale_rewards", "needs env runners, and an offline run has none. Set it to false.")
-        if self.scale_rewards and self.replay_buffer_config.worker_side_prioritization:
-            yield Conflict(
-                "scale_rewards replay_buffer_config.worker_side_prioritization",
-                "scale_rewards cannot be used with worker_side_prioritization, since env runners do not know the "
-                "scale. Set one of them to false.",
             )
         if self.model.share_encoder and self.actor_obs_keys != self.critic_obs_keys:
             yield Conflict(
@@ -130,8 +110,6 @@ class ActorCriticSettings(Settings):
             yield Inactive("huber_threshold", "without use_huber")
         if not self.twin_q:
             yield Inactive("num_critics num_target_critics", "with twin_q: false")
-        if not self.scale_rewards:
-            yield Inactive("max_scaled_return", "without scale_rewards")
 
     def inactive_network_keys_for(self, specs: "Specs") -> Iterator[Inactive]:
         has_image = any(leaf.image_axes and self._is_seen(leaf) for leaf in specs.leaves)
