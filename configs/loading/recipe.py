@@ -13,6 +13,7 @@ from headrace.configs.recipes import sizing
 from headrace.configs.recipes.catalog import recipe_for
 from headrace.configs.recipes.facts import EnvFacts, Measurements
 from headrace.configs.recipes.keys import config_keys
+from headrace.configs.recipes.memory import for_memory
 from headrace.configs.recipes.summary import Choice
 from headrace.configs.rllib import known_keys
 from headrace.configs.schema.algorithms import QSettings
@@ -71,6 +72,8 @@ def with_recipe(name: str, written: Written, survey: Survey | None, diagnostics:
     # Any problem with the user's own keys is reported when the whole trial is resolved.
     own = own_settings(written, settings_type) or settings_type.model_construct()
     recipe = recipe_for(facts.specs, _may_be_table(own), has_hindsight=bool(own.hindsight))
+    if own.is_recurrent:
+        recipe = for_memory(recipe, facts)
     recipe = sizing.for_step_cost(recipe, facts.measured)
     steps = _own_step_limit(written) or recipe.steps
     keys = config_keys(recipe, facts, own, steps)
@@ -104,7 +107,7 @@ def _env_part(written: Written) -> Written:
 
 def _may_be_table(own: Settings) -> bool:
     """Returns whether the run is Q-learning, and the user has asked for no hidden layer of any kind."""
-    if not isinstance(own, QSettings):
+    if not isinstance(own, QSettings) or own.is_recurrent:
         return False
     layers = [getattr(own.model, key) for key in own.model.model_fields_set if key.endswith("hiddens")]
     if "hiddens" in own.model_fields_set:

@@ -6,6 +6,7 @@ from headrace.configs.networks.shapes import ENCODER_KEYS
 from headrace.configs.recipes import sizing
 from headrace.configs.recipes.catalog import Recipe, is_screen
 from headrace.configs.recipes.facts import EnvFacts
+from headrace.configs.recipes.memory import memory_keys
 from headrace.configs.schema.algorithms import DDPGSettings, DQNSettings, QSettings, SACSettings
 from headrace.configs.schema.common import Settings
 
@@ -24,13 +25,16 @@ def config_keys(recipe: Recipe, facts: EnvFacts, own: Settings, steps: int) -> K
     Keys that depend on others follow the user's values: the replay ratio the batch size, and the target period both.
     """
     given = own.model_fields_set
-    batch_size = own.train_batch_size if "train_batch_size" in given else recipe.batch_size
+    for_memory = memory_keys(recipe, facts, own) if own.is_recurrent else {}
+    batch_size = for_memory.pop("train_batch_size", recipe.batch_size)
+    if "train_batch_size" in given:
+        batch_size = own.train_batch_size
     warm_up = min(recipe.warm_up_steps, steps // 10)
     if "num_steps_sampled_before_learning_starts" in given:
         warm_up = own.num_steps_sampled_before_learning_starts
 
     keys = sizing.sampling_keys(recipe, facts, needs_ray=own.ape_x)
-    keys |= _observation_keys(facts)
+    keys |= _observation_keys(facts) | for_memory
     keys |= {"gamma": recipe.gamma, "n_step": recipe.n_step, "train_batch_size": batch_size}
     if "rollout_fragment_length" not in given:  # That is RLlib's other way to set the replay ratio.
         keys["training_intensity"] = batch_size / recipe.steps_per_update
@@ -110,7 +114,8 @@ def _actor_critic_keys(recipe: Recipe, facts: EnvFacts, own: SACSettings | DDPGS
         if not _has_only_images(facts):
             keys["policy_model_config.fcnet_hiddens"] = widths
     if any(map(is_screen, facts.specs.leaves)):
-        keys["augmentation"] = "random_shift"
+        if not own.is_recurrent:
+            keys["augmentation"] = "random_shift"
         actor_keys = own.policy_model_config.model_fields_set if isinstance(own, SACSettings) else set()
         if own.actor_obs_keys == own.critic_obs_keys and actor_keys.isdisjoint(ENCODER_KEYS):
             keys["model.share_encoder"] = True

@@ -50,6 +50,8 @@ def _network(settings: Settings) -> str:
 def _pace(settings: Settings) -> str:
     updates = settings.updates_per_env_step
     batch = f"of {settings.train_batch_size} transitions"
+    if settings.is_recurrent:
+        batch = f"of {settings.rows_per_batch} sequences of {settings.sequence_length} steps"
     if updates >= 1:
         return f"{float(updates):.3g} {'updates' if updates > 1 else 'update'} {batch} for each env step"
     return f"an update {batch} every {float(1 / updates):.3g} env steps"

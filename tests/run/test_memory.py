@@ -298,3 +298,11 @@ def test_sequences_go_through_ray_shards_and_priorities_and_resume_in_one_proces
     assert_exact(rows)
     with pytest.raises(InputError, match="burn_in_len: is 2, but"):
         headrace.train(experiment(steps=600, **config | {"burn_in_len": 2}), "run", resume=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("run", ["DQN", "SAC"])
+def test_a_recipe_learns_to_answer_a_cue_that_is_gone(run):
+    config = {"env": "small_tasks:Cue", "run": run, "recipe": "auto", "seed": 0, "model": {"use_lstm": True}}
+    result = headrace.train(config | {"stop": {"timesteps_total": 30_000}})
+    assert result.metrics["evaluation"]["env_runners"]["episode_return_mean"] > 0.9

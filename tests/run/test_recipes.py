@@ -109,6 +109,23 @@ def test_the_target_period_follows_the_users_replay_ratio(ratio):
     assert given(ratio).settings.updates_per_target_sync == given().settings.updates_per_target_sync
 
 
+@pytest.mark.parametrize(
+    ("run", "sets", "time_limit", "expected"),
+    [
+        ("DQN", (), 200, (32, 8, 16)),
+        ("R2D2", (), 200, (32, 8, 16)),
+        ("DQN", (), 50, (50, 0, 10)),
+        ("DQN", ("burn_in_len=4",), 200, (32, 4, 16)),
+        ("DQN", ("model.max_seq_len=16", "burn_in=2"), 200, (16, 2, 32)),
+    ],
+)
+def test_a_recurrent_recipe_sizes_its_sequences_and_keeps_its_pace(run, sets, time_limit, expected):
+    trial = given("model.use_lstm=true", *sets, run=run, time_limit=time_limit)
+    settings = trial.settings
+    assert (settings.sequence_length, settings.burn_in, settings.rows_per_batch) == expected
+    assert (settings.updates_per_env_step * 16, settings.updates_per_target_sync, trial.notices) == (1, 100, [])
+
+
 def test_schedules_stretch_over_the_users_budget():
     short, long = (given(stops=[f"timesteps_total={steps}"]) for steps in (100_000, 10_000_000))
     assert (short.stop, long.stop) == ({STEPS: 100_000}, {STEPS: 10_000_000})

@@ -57,3 +57,20 @@ class WithNote(Match):
 
 
 gym.register("Match-v0", Match, reward_threshold=5)
+
+
+class Cue(gym.Env):
+    """Shows one of two cues at the start, and pays for repeating it ten steps later. Guessing earns 0."""
+
+    observation_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, self.np_random.integers(2)
+        return np.float32([2 * self.cue - 1, 0]), {}
+
+    def step(self, action):
+        self.t += 1
+        is_last = self.t == 11
+        return np.float32([0, self.t == 10]), float(is_last) * (1 if action == self.cue else -1), is_last, False, {}
