@@ -40,7 +40,7 @@ def config_keys(recipe: Recipe, facts: EnvFacts, own: Settings, steps: int) -> K
         keys["training_intensity"] = batch_size / recipe.steps_per_update
     paced = own.model_copy(update={key: keys[key] for key in _PACE_KEYS if key in keys and key not in given})
     keys["num_steps_sampled_before_learning_starts"] = warm_up
-    keys |= _replay_keys(recipe, facts, own, max(steps, batch_size))
+    keys |= _replay_keys(recipe, facts, own, max(steps * facts.specs.streams_per_env, batch_size))
 
     lr = [[0, recipe.lr], [steps, round(_FINAL_LR_SHARE * recipe.lr, 12)]]
     exploring_steps = max(1, round(_EXPLORING_SHARE * steps))
