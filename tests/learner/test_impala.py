@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 from making import DISCRETE, experiment, plan_for
 from numpy.lib.stride_tricks import sliding_window_view
+from tank import offline
 
 import headrace
 from headrace.checkpoint.store import LEARNER, read_from
@@ -117,6 +118,8 @@ def test_the_published_size_takes_updates_with_the_published_number_of_parameter
 
 
 SPECTRAL = {"impala_channels": [2], "impala_spectral_norm": True}
+MEMORY = {"use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 3}
+MUNCHAUSEN_IQN = {"num_quantiles": 4, "implicit_quantiles": True, "munchausen": True}
 
 
 @pytest.mark.slow
@@ -127,6 +130,7 @@ SPECTRAL = {"impala_channels": [2], "impala_spectral_norm": True}
         ("CQL", spaces.Discrete(3), {"model": SPECTRAL}),
         ("TD3", spaces.Box(-1, 1, (1,)), {"model": SPECTRAL | {"share_encoder": True}}),
         ("DQN", spaces.Discrete(3), {"model": SPECTRAL, "compute_dtype": "bfloat16", "num_quantiles": 4}),
+        ("DQN", spaces.Discrete(3), {"model": SPECTRAL | MEMORY, "burn_in_len": 1, **MUNCHAUSEN_IQN}),
     ],
 )
 def test_a_run_with_the_encoder_resumes_and_its_policy_acts(run, action, keys):
@@ -139,3 +143,20 @@ def test_a_run_with_the_encoder_resumes_and_its_policy_acts(run, action, keys):
     assert any("impala/stage0_block0_norm0" in name for name in arrays)
     assert all(np.isfinite(array).all() for array in arrays.values())
     assert headrace.load_policy(result.checkpoint).act(obs.sample()) in action
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_fitted_q_evaluation_estimates_the_return_of_a_policy_with_the_encoder():
+    # Each episode is one step with a reward of 1, so every policy's return is 1.
+    rng = np.random.default_rng(0)
+    np.savez(
+        "images.npz",
+        observations=rng.integers(256, size=(80, 8, 8, 1), dtype=np.uint8),
+        actions=rng.integers(3, size=40),
+        rewards=np.ones(40, np.float32),
+        episode_lengths=np.ones(40, int),
+        terminated=np.ones(40, bool),
+    )
+    config = offline("CQL", updates=2, input="images.npz", model=SPECTRAL, data_evaluation={"fqe_updates": 100})
+    assert headrace.train(config).metrics["offline"]["fqe_discounted_return"] == pytest.approx(1, abs=0.1)
