@@ -15,7 +15,7 @@ minatar-breakout-btr:
     munchausen_network: online
     double_q: false
     n_step: 3
-    lr: 0.001
+    lr: [[0, 0.001], [100_000, 0.001], [300_000, 0.00005]]
     adam_epsilon: 0.0001
     grad_clip: 10
     train_batch_size: 64
