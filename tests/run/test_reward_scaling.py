@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from making import collect, experiment, newest, plan_for, prepared, random_request, results
 
 import headrace
@@ -14,6 +15,8 @@ pytestmark = pytest.mark.slow
 
 # With a gamma of 0.5, `ledger:Constant` has these running returns in its first episode, and in each later one.
 FIRST, LATER = [1, 1.5, 1.75, 1], [1.5, 1.75, 1.875, 1]
+PRIORITIZED = {"type": "PrioritizedEpisodeReplayBuffer", "capacity": 1000}
+PIXELS = {"obs": spaces.Box(0, 255, (12, 12, 1), np.uint8), "action": spaces.Box(-1, 1, (1,))}
 
 
 def constant(steps, **config):
@@ -96,3 +99,25 @@ def test_values_that_are_cut_off_by_the_support_get_one_notice(caplog, q_mean, b
     for _ in range(2):
         watch.note(RunStats(metrics={"q_mean": q_mean, "reward_scale": 2.0}, first_q_mean=0.0, return_bounds=bounds))
     assert [remedy in message and "from -10 to 10" in message for message in caplog.messages] == [True] * bool(remedy)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("run", "env", "keys"),
+    [
+        ("XQC", "goal_ledger:SteeredWalk", {"hindsight": True, "n_step": 2, "frame_stack": 2}),
+        ("FlashSAC", "teams:TeamLedger", {"env_config": {"continuous": True}, "compute_dtype": "bfloat16"}),
+        ("FlashSAC", "jax_ledger:BraxLedger", {"num_envs_per_env_runner": 4, "replay_buffer_config": PRIORITIZED}),
+        ("XQC", "ledger:AnySpaces", {"env_config": PIXELS, "model": {"share_encoder": True}}),
+    ],
+    ids=["hindsight", "several agents", "a JAX env", "pixels"],
+)
+def test_the_methods_that_scale_rewards_train_and_resume_beside_other_features(run, env, keys):
+    keys |= {"exploration_config": {"random_timesteps": 20}}
+    headrace.train(experiment(run, env, 100, **keys), output="run")
+    first = saved_stats("run")
+    learned = headrace.train(experiment(run, env, 200, **keys), output="run", resume=True).metrics["learners"]
+    assert saved_stats("run").steps > 1.5 * first.steps > 100
+    scale = saved_stats("run").reward_scale(5 if run == "FlashSAC" else None)
+    assert learned["reward_scale"] == pytest.approx(scale, rel=0.02)  # A few steps may follow the last update.
+    assert learned["entropy"] != 0
