@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from headrace.configs.schema.algorithms.offline import CQLSettings
 from headrace.core.messages import TrainBatch
 from headrace.core.specs import Specs
-from headrace.learner.algorithms import losses, offline_losses
+from headrace.learner.algorithms import losses, offline_losses, sac
 from headrace.learner.algorithms.actor_critic import adam_factory, with_shared_encoder
 from headrace.learner.algorithms.base import Clock
 from headrace.learner.algorithms.conservative import ConservativeStep
@@ -59,7 +59,8 @@ class CQL(SAC):
         self.conservative_step = ConservativeStep(settings, specs, self.critic_optimizer, make_optimizer)
 
     def init(self, key: PRNGKey) -> Any:
-        return State(*super().init(key), *self.conservative_step.init())
+        sac_state: sac.State = super().init(key)
+        return State(*sac_state, *self.conservative_step.init())
 
     def update(self, state: Any, batch: TrainBatch, key: PRNGKey, clock: Clock) -> tuple[Any, jax.Array, Metrics]:
         """Takes a gradient step on the critics and the multiplier, and then improves the policy against them."""
