@@ -219,6 +219,8 @@ def test_check_describes_the_data_and_names_an_algorithm_that_cannot_take_it():
     trial = describe(load_experiments(offline("CQL"))[0], with_env=True)
     assert (trial["env"], trial["derived"]["replay_ratio"], trial["derived"]["data"]["episodes"]) == (None, None, 20)
     assert "200 transitions in 20 episodes" in as_text(trial)
+    assert "target sync" in as_text(trial)
+    assert "target sync" not in as_text(trial | {"run": "BC"})
     with pytest.raises(InputError, match=r"TD3BC cannot take the data's discrete actions\. Use BC, IQL, CQL"):
         prepared(offline("TD3BC"))
 

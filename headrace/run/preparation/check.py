@@ -208,8 +208,9 @@ def as_text(trial: dict[str, Any]) -> str:
     if derived["replay_ratio"] is not None:
         facts["replay ratio"] = f"{derived['replay_ratio']:.4g} transitions trained per env step"
         facts["updates"] = f"{derived['updates_per_env_step']:.4g} per env step"
+    if trial["run"] != "BC":  # which has no target network
+        facts["target sync"] = f"every {derived['updates_per_target_sync']} updates"
     facts |= {
-        "target sync": f"every {derived['updates_per_target_sync']} updates",
         "replay memory": _megabytes(derived["replay_bytes"]),
         "learner memory": _megabytes(derived["learner_bytes"]),
     }
