@@ -17,20 +17,18 @@ _FEWEST_SEQUENCES = 8
 _LSTM_SIZE = 64
 _LSTM_SIZE_FOR_SCREENS = 256
 
-# In these, `batch_size` counts the steps that are learned from.
-DISCRETE: dict[str, Any] = {"steps_per_update": 16, "update_s": 6e-3, "batch_size": 512, "n_step": 3, "gamma": 0.97}
-CONTINUOUS: dict[str, Any] = {"steps_per_update": 4, "update_s": 1e-2, "batch_size": 256, "gamma": 0.97}
-
 
 def for_memory(recipe: Recipe, facts: EnvFacts) -> Recipe:
-    """Returns the recipe with the pace and the sizes that suit sequences."""
-    name = f"recurrent {recipe.name}"
+    """Returns the recipe with the pace and the sizes that suit sequences. Its `batch_size` counts their steps."""
+    recipe = replace(recipe, name=f"recurrent {recipe.name}")
     if any(map(is_screen, facts.specs.leaves)):
-        return replace(recipe, name=name, steps_per_update=32, update_s=0.1, batch_size=256)
+        return replace(recipe, steps_per_update=32, update_s=0.1, batch_size=256)
+    recipe = replace(recipe, lr=2e-3, n_step=3, gamma=min(recipe.gamma, 0.97))
     if facts.specs.action.discrete:
-        recipe = replace(recipe, **DISCRETE | {"gamma": min(recipe.gamma, DISCRETE["gamma"])})
-        return replace(recipe, name=name, steps=min(recipe.steps, 150_000), lr=2e-3, widths=(64,))
-    return replace(recipe, name=name, lr=2e-3, widths=tuple(width // 2 for width in recipe.widths), **CONTINUOUS)
+        steps = min(recipe.steps, 150_000)
+        return replace(recipe, steps=steps, steps_per_update=16, update_s=6e-3, batch_size=512, widths=(64,))
+    widths = tuple(width // 2 for width in recipe.widths)
+    return replace(recipe, steps_per_update=4, update_s=1e-2, batch_size=256, widths=widths)
 
 
 def memory_keys(recipe: Recipe, facts: EnvFacts, own: Settings) -> dict[str, Any]:

@@ -220,10 +220,11 @@ def test_a_value_that_yaml_cannot_hold_is_named():
 
 
 def test_check_writes_a_short_file_and_refuses_a_recipe_without_its_env():
-    done = cli("check", "--env", MATCH, "--yaml")
+    in_process = "num_env_runners=0"  # On a busy machine, the env's measured cost might decide otherwise.
+    done = cli("check", "--env", MATCH, "--set", in_process, "--yaml")
     assert len(done.stdout.splitlines()) < 45
     Path("my.yaml").write_text(done.stdout)
-    assert load_experiments("my.yaml")[0].config_json() == chosen().config_json()
+    assert load_experiments("my.yaml")[0].config_json() == chosen(MATCH, in_process).config_json()
     with pytest.raises(headrace.InputError, match="recipe: chooses the config from the env"):
         load_experiments(MATCH)
     with pytest.raises(headrace.InputError, match=r"Give a config.*--env"):
