@@ -23,7 +23,7 @@ from headrace.learner.algorithms.distributional_sac import DistributionalSAC
 from headrace.learner.algorithms.optimizer import OptimizerFactory
 from headrace.learner.algorithms.projection import ProjectedAdam
 from headrace.learner.algorithms.sac import CriticLossOutput, State
-from headrace.learner.networks.layers import ModuleFactory
+from headrace.learner.networks.layers import ModuleFactory, Network
 from headrace.learner.types import PRNGKey, Variables
 
 ADAM_EPS = 1e-8
@@ -50,6 +50,9 @@ class CategoricalSAC(DistributionalSAC):
         settings = settings.model_copy(update={"model": model})
         projected_adam = partial(ProjectedAdam, eps=ADAM_EPS, settings=settings, norm_layers=self.projects_norm_layers)
         super().__init__(settings, specs, make_body, make_optimizer=make_optimizer or projected_adam)
+        # These take (s, a) and (s', a') as one batch, and compute the logits of only one of the two.
+        self._critics_t = Network(self.critics.module.clone(half=0))
+        self._critics_tp1 = Network(self.critics.module.clone(half=1))
 
     @property
     def critic_head(self) -> CategoricalHead:
@@ -60,11 +63,10 @@ class CategoricalSAC(DistributionalSAC):
     ) -> CriticLossOutput:
         action_tp1, log_prob_tp1 = self.sample(self.actor(state.actor, batch.next_obs), key_tp1)
         joint = joined_batches((batch.obs, batch.action), (batch.next_obs, action_tp1))
-        batch_size = len(batch.reward)
-        target_outputs, _ = self.critics.train(state.target_critics, *joint, key=key)
-        target = self.critic_head.target(target_outputs[:, batch_size:], self.backup(state, batch, log_prob_tp1))
-        outputs, network_state = self.critics.train(critics, *joint, key=key)
-        loss, priorities, q_mean = self.critic_head.loss(outputs[:, :batch_size], target, batch.weight)
+        outputs_tp1, _ = self._critics_tp1.train(state.target_critics, *joint, key=key)
+        target = self.critic_head.target(outputs_tp1, self.backup(state, batch, log_prob_tp1))
+        outputs_t, network_state = self._critics_t.train(critics, *joint, key=key)
+        loss, priorities, q_mean = self.critic_head.loss(outputs_t, target, batch.weight)
         return loss, (network_state, (priorities, q_mean))
 
     def temperature_loss(self, log_alpha: jax.Array, excess_entropy: jax.Array) -> jax.Array:

@@ -48,6 +48,7 @@ class Critics(nn.Module):
     outputs: int = 1
     make_body: ModuleFactory = Body
     obs_keys: ObsKeys = None  # as in `Actor`
+    half: int | None = None  # with 0 or 1, only that half of the batch goes on from the torsos to the heads
 
     @nn.compact
     def __call__(self, obs: Observation, action: jax.Array | None, training: bool) -> jax.Array:
@@ -58,7 +59,8 @@ class Critics(nn.Module):
         for index in range(self.count):
             body = self.make_body(specs, self.settings, name=f"body{index}")
             head = output_layer(self.settings, self.outputs, name=f"head{index}")
-            outputs.append(head(body(features, action, training)))
+            hidden = body(features, action, training)
+            outputs.append(head(hidden if self.half is None else jnp.split(hidden, 2)[self.half]))
         return jnp.stack(outputs)
 
 
