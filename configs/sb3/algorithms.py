@@ -144,6 +144,8 @@ def _convert_actor_critic(
     config.put("actor_lr", _learning_rate(arguments), "learning_rate")
     config.put("critic_lr", _learning_rate(arguments), "learning_rate")
     config.put("twin_q", policy.n_critics > 1, _CRITICS)
+    if policy.n_critics > 2:
+        config.put("num_critics", policy.n_critics, _CRITICS)
     config.put("model.share_encoder", policy.share_features_extractor, "policy_kwargs.share_features_extractor")
     config.put("exploration_config.random_timesteps", arguments.learning_starts, "learning_starts")
     if arguments.policy == "CnnPolicy":
@@ -169,8 +171,6 @@ def _convert_sac(arguments: SACArguments, config: Conversion) -> None:
     config.put("target_entropy", arguments.target_entropy, "target_entropy")
 
     if isinstance(arguments, TQCArguments):
-        if policy.n_critics > 1:
-            config.put("num_critics", policy.n_critics, _CRITICS)
         config.put("num_quantiles", arguments.policy_kwargs.n_quantiles, "policy_kwargs.n_quantiles")
         dropped = arguments.top_quantiles_to_drop_per_net
         config.put("top_quantiles_to_drop_per_critic", dropped, "top_quantiles_to_drop_per_net")

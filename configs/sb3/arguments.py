@@ -139,16 +139,15 @@ class ActorCriticPolicyArguments(PolicyArguments):
         BeforeValidator(_for_both_networks),
         described("a list of widths, or dict(pi=[...], qf=[...])"),
     ] = None
-    n_critics: Literal[1, 2] = 2
+    n_critics: PositiveCount = 2
     share_features_extractor: bool = False
 
 
 class DDPGPolicyArguments(ActorCriticPolicyArguments):
-    n_critics: Literal[1, 2] = 1
+    n_critics: PositiveCount = 1
 
 
 class TQCPolicyArguments(ActorCriticPolicyArguments):
-    n_critics: PositiveCount = 2  # type: ignore[assignment]
     n_quantiles: PositiveCount = 25
 
 
