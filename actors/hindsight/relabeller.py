@@ -143,8 +143,6 @@ class Relabeller:
         rewards = self._call(REWARD, due, steps, goals)
         if rewards is None:
             raise NotImplementedError(f"hindsight needs the env's {REWARD}, which is not implemented.")
-        if not (np.abs(rewards) <= np.finfo(np.float32).max).all():
-            raise ValueError(f"{REWARD} gave a NaN or an infinity.")
         return rewards
 
     def _call(self, name: str, due: DueEpisodes, steps: np.ndarray, goals: np.ndarray) -> np.ndarray | None:
@@ -152,7 +150,10 @@ class Relabeller:
         leaves = [self._specs.leaves[index] for index in self._specs.goal_leaves]
         both_goals = zip(leaves, (due.records[self._achieved_field][steps], goals), strict=True)
         achieved, desired = (values.astype(np.float64 if leaf.narrowed else leaf.dtype) for leaf, values in both_goals)
-        return self._functions(name, achieved, desired, due.infos[steps])
+        values = self._functions(name, achieved, desired, due.infos[steps])
+        if values is not None and not (np.abs(values) <= np.finfo(np.float32).max).all():
+            raise ValueError(f"{name} gave a NaN, an infinity or None.")
+        return values
 
     def _compare_rewards(self, due: DueEpisodes, steps: np.ndarray) -> None:
         """Gives one notice if a step's reward is not what `compute_reward` gives for its real goal."""

@@ -171,6 +171,12 @@ def test_a_fault_in_compute_reward_is_an_error_of_the_env(compute_reward, messag
         filled()
 
 
+def test_a_compute_terminated_that_returns_nothing_is_an_error_and_not_a_termination(monkeypatch):
+    monkeypatch.setattr(GoalLedger, "compute_terminated", lambda *_: None)
+    with pytest.raises(EnvError, match="compute_terminated gave a NaN, an infinity or None"):
+        filled()
+
+
 def test_after_a_failed_step_the_last_fragment_does_not_hide_that_error(monkeypatch):
     ready = prepared(env=LEDGER, hindsight=True, env_config={"fails_after": 30})
     runner = ready.plan.make_runner(ready.env_factory, 0)
