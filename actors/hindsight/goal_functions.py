@@ -1,7 +1,6 @@
 """Calls an env's `compute_reward` and `compute_terminated` on batches of goals, wherever the env is."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -38,20 +37,24 @@ class LocalGoalFunctions:
 
     def __init__(self, env: Any) -> None:
         self._method_named = cache(partial(find_method, env))
-        self._take_one_goal: set[str] = set()
+        self._batch_failures: dict[str, str] = {}  # For each method that takes one goal, what it raised on a batch.
 
     def __call__(self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray | None:
         method = self._method_named(name)
         if method is None:
             return None
-        if name not in self._take_one_goal:
-            with suppress(Exception):  # If the method has a fault, the calls below raise it again.
+        if name not in self._batch_failures:
+            try:
                 return _call_on_batch(method, achieved, desired, infos)
-            self._take_one_goal.add(name)
+            except Exception as error:
+                self._batch_failures[name] = f"{type(error).__name__}: {error}"
         try:
             values = np.array([method(*arguments) for arguments in zip(achieved, desired, infos, strict=True)])
         except NotImplementedError:  # The env has only inherited an abstract method.
             return None
+        except Exception as error:  # If the method takes only batches, its fault is in the earlier error.
+            error.add_note(f"That call had one goal. With a batch, {name} had raised {self._batch_failures[name]}")
+            raise
         return one_for_each_goal(values, len(achieved), name)
 
 

@@ -163,6 +163,7 @@ def test_a_wrapper_that_changes_rewards_gets_a_notice_unless_it_computes_them_to
         (lambda *_: np.nan, "compute_reward gave a NaN"),
         (lambda *_: np.zeros((7, 11)), "compute_reward must give one number for each goal"),
         (lambda *_: {}["distance"], "KeyError: 'distance'"),
+        (lambda env, goals, *_: goals.sum(axis=1) - env.cost, "With a batch, compute_reward had raised .*'cost'"),
     ],
 )
 def test_a_fault_in_compute_reward_is_an_error_of_the_env(compute_reward, message, monkeypatch):
