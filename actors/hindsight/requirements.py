@@ -16,9 +16,10 @@ def check_goal_env(env: Any, specs: Specs) -> None:
     leaves = {leaf.path: leaf for leaf in specs.leaves}
     if (ACHIEVED_GOAL,) not in leaves or (DESIRED_GOAL,) not in leaves:
         names = ", ".join(leaf.name for leaf in specs.leaves)
+        found = f"has {names}" if specs.leaves[0].path else "is a single array"
         raise EnvLookupError(
             f"needs a Dict observation with one array each under {ACHIEVED_GOAL} and {DESIRED_GOAL}, and the env's "
-            f"has {names}.",
+            f"{found}.",
             "hindsight",
         )
     achieved = leaves[ACHIEVED_GOAL,]

@@ -195,7 +195,11 @@ class WithoutReward(Walk):
 @pytest.mark.parametrize(
     ("env", "keys", "message"),
     [
-        ("CartPole-v1", {}, "hindsight: needs a Dict observation with one array each under achieved_goal.*has obs"),
+        (
+            "CartPole-v1",
+            {},
+            "hindsight: needs a Dict observation with one array each under achieved_goal.*a single array",
+        ),
         (WithoutReward, {}, r"hindsight: needs a method compute_reward\(achieved_goal, desired_goal, info\)"),
         (lambda _: Walk(BITS, spaces.Discrete(3)), {}, r"hindsight: .*with \[3\] categories.*the same space"),
         ("teams:TeamLedger", {}, "hindsight: is for a single agent"),
