@@ -75,8 +75,9 @@ class Layout:
 
     @property
     def sampled_row_bytes(self) -> int:
-        """The approximate size of one row in a sampled block."""
-        return self.frames_per_row * self.specs.record.itemsize + self.state_size * _FLOAT_BYTES
+        """The approximate size of one row in a sampled block, which holds none of a step's other goals."""
+        frame_bytes = self.specs.record.itemsize - self.specs.relabelled_bytes
+        return self.frames_per_row * frame_bytes + self.state_size * _FLOAT_BYTES
 
     def chunks_bytes(self, starts_per_row: float = EXPECTED_STARTS_PER_ROW) -> int:
         """Estimates the size of a full table's chunks.

@@ -245,6 +245,11 @@ class Specs:
         paths = [leaf.path for leaf in self.leaves]
         return paths.index((ACHIEVED_GOAL,)), paths.index((DESIRED_GOAL,))
 
+    @property
+    def relabelled_bytes(self) -> int:
+        """The size of hindsight's field in a record, or 0 if the run has none."""
+        return self.record[RELABELLED].itemsize if self.relabelled_shape else 0
+
     def with_blank_goals(self, records: np.ndarray) -> np.ndarray:
         """Returns records that lack hindsight's field as records of these specs, without any relabelled goal."""
         if records.dtype == self.record:

@@ -94,6 +94,12 @@ def test_a_saved_table_keeps_its_goals_and_follows_a_new_gamma_and_capacity():
         assert (check_batch(sampled(loaded), n_step=3, gamma=0.5)[1] > 0).any()
 
 
+def test_the_estimate_of_a_sampled_row_leaves_out_the_goals_that_stay_in_the_replay():
+    _, table = filled(hindsight={"n_sampled_goal": 50})
+    block = table.sample(1, beta=0.5)
+    assert table.layout.sampled_row_bytes == pytest.approx(sum(frames.nbytes for frames in block.frames), rel=0.5)
+
+
 def test_initial_priorities_are_one_for_each_released_row():
     fragments, table = filled(n_step=3, replay_buffer_config={"worker_side_prioritization": True})
     assert sum(len(fragment.priorities) for fragment in fragments) == table.size > 0
