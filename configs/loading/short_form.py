@@ -33,6 +33,8 @@ def _spec_of(experiment: Experiment) -> dict[str, Any]:
     config = settings.model_dump(exclude_unset=True, exclude_defaults=is_dump)
     if is_dump:
         config["frame_stack"] = settings.frame_stack  # Atari has another default.
+    if config.get("hindsight") == {}:  # That is on, and would look as if it were off.
+        config["hindsight"] = True
     options = experiment.options.model_dump(exclude_defaults=True, exclude={"recipe", "num_samples"})
     for key, value in nested.flatten({"env": experiment.env, "run": settings.run, **config}, ".").items():
         if not _is_plain(value):

@@ -10,6 +10,7 @@ from making import all_rows, collect, prepared, reloaded
 from headrace.actors.hindsight import relabeller
 from headrace.buffer.replay_buffer import stack_on_host
 from headrace.buffer.shard import Shard
+from headrace.configs.loading.short_form import as_yaml
 from headrace.core.messages import RolloutRequest
 from headrace.errors import EnvError, InputError
 
@@ -192,6 +193,10 @@ def test_after_a_failed_step_the_last_fragment_does_not_hide_that_error(monkeypa
         runner.collect(RolloutRequest(40, 0, None))
     fragment = runner.fragment()
     assert (fragment.steps, fragment.steps_held, len(fragment.records)) == (30, 30, 0)
+
+
+def test_a_written_config_says_true_for_the_defaults():
+    assert "  hindsight: true\n" in as_yaml([prepared(env=LEDGER, hindsight=True).experiment])
 
 
 class WithoutReward(Walk):
