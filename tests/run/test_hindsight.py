@@ -50,9 +50,9 @@ def test_a_run_keeps_its_replay_ratio_reports_success_and_serves_later_runs(bloc
     assert (np.concatenate([block.frames[1][:, 0, 1] for block in blocks]) > 0).mean() == pytest.approx(0.8, abs=0.06)
     assert json.loads(Path("run/params.json").read_text())["hindsight"] == {"strategy": "future", "n_sampled_goal": 4}
 
-    for other in (False, {"n_sampled_goal": 2}):
+    for other in ({"hindsight": False, "n_step": 10}, {"hindsight": {"n_sampled_goal": 2}}):
         with pytest.raises(InputError, match=r"hindsight: does not suit .* stored with n_sampled_goal: 4"):
-            headrace.train(experiment(env=LEDGER, steps=600, **keys | {"hindsight": other}), output="run", resume=True)
+            headrace.train(experiment(env=LEDGER, steps=600, **keys | other), output="run", resume=True)
 
     # As demonstrations, the run's steps have their real goals, and they stay so in a run that relabels its own.
     blocks.clear()

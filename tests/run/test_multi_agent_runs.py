@@ -34,6 +34,9 @@ def test_a_run_counts_env_steps_stores_agents_steps_and_resumes_with_a_larger_te
     assert sorted(assert_exact(*saved_rows("run")[:5])) == sorted(steps)
     assert results("run")[-1][AGENT_STEPS] == len(steps)
 
+    with pytest.raises(InputError, match="observe_agent_id: gives the policy other spaces"):
+        headrace.train(experiment("DQN", LEDGER, observe_agent_id=True) | {"init_from": "run"})
+
     # Its replay is an episode for each life of an agent, which another run can start from.
     headrace.train(experiment("DQN", LEDGER, steps=29, demonstrations={"source": "run"}), output="other")
     assert sorted(assert_exact(*saved_rows("other")[:5])) == sorted(steps + agent_steps(0, 29))

@@ -77,8 +77,8 @@ def verified(prepared: Prepared, source: Location) -> Checkpoint:
     """Opens the checkpoint at `source`, having checked that the config fits it and that its files are intact."""
 
     def check(checkpoint: Checkpoint) -> Checkpoint:
+        _check_stored_goals(prepared, checkpoint)  # It comes first, since a recipe's other keys follow `hindsight`.
         check_suits(prepared, checkpoint)
-        _check_stored_goals(prepared, checkpoint)
         checkpoint.files.verify()
         return checkpoint
 
@@ -88,7 +88,7 @@ def verified(prepared: Prepared, source: Location) -> Checkpoint:
 def _check_stored_goals(prepared: Prepared, checkpoint: Checkpoint) -> None:
     """Raises `InputError` if the checkpoint's replay has another number of hindsight's goals than the config."""
     saved_shape = checkpoint.specs.relabelled_shape
-    if checkpoint.manifest.replay and saved_shape != prepared.plan.specs.relabelled_shape:
+    if checkpoint.manifest.replay and saved_shape[:1] != prepared.plan.specs.relabelled_shape[:1]:
         stored = f"n_sampled_goal: {saved_shape[0]}" if saved_shape else "no relabelled goals"
         problem = f"does not suit {checkpoint.path}, whose replay was stored with {stored}."
         remedy = "Set it back, or take only the networks with init_from."
@@ -157,7 +157,11 @@ def check_suits(
         if checkpoint.manifest.config["env"] is None:
             remedy = "That run had no env. To keep to an env's spaces, give it that env, or action_space."
         key = "input" if experiment.env is None else "env"
-        problems.append(experiment.about(key, f"has other spaces than {path} was trained on. {remedy}"))
+        saved_with_id = checkpoint.manifest.config.get("observe_agent_id", False)
+        if prepared.plan.specs.agents and saved_with_id != settings.observe_agent_id:
+            key = "observe_agent_id"
+        verb = "gives the policy" if key == "observe_agent_id" else "has"
+        problems.append(experiment.about(key, f"{verb} other spaces than {path} was trained on. {remedy}"))
     elif settings.image_channels != "auto":
         for old, new in _leaves_with_other_axes(prepared, checkpoint):
             conflict = f"reads {new.name} as {layout_in_words(new)}, but {path} has {layout_in_words(old)}."
