@@ -183,6 +183,7 @@ def evaluate(
     """Run a saved policy greedily, and report its unclipped returns."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     own_config = None if env_config is None else _parse_mapping("--env-config", env_config)
+    from headrace.run.reporting.progress_line import success_rate
     from headrace.tools.evaluate import evaluate as evaluate_run
 
     with _stdout_to_stderr():
@@ -200,6 +201,8 @@ def evaluate(
         )
     returns = result["episode_returns"]
     spread = f"in {episodes} episodes, from {min(returns):g} to {max(returns):g}"
+    if (rate := success_rate(result["custom_metrics"])) is not None:
+        spread += f"; {rate:.0%} success"
     if "cut_episodes" in result:
         spread += f"; {len(result['cut_episodes'])} cut at the step limit"
     print(json.dumps(result) if as_json else f"Mean return {result['episode_return_mean']:.2f} {spread}.")

@@ -1,6 +1,7 @@
 """Whole runs with hindsight: their pace, their checkpoints, and what other features make of them."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from goal_ledger import check_batch
 from making import experiment, newest, on_ray
 
 import headrace
+from headrace.cli import app
 from headrace.errors import InputError
 from headrace.learner.learner import Learner
 
@@ -40,7 +42,8 @@ def blocks(monkeypatch):
     return seen
 
 
-def test_a_run_keeps_its_replay_ratio_reports_success_and_serves_later_runs(blocks):
+def test_a_run_keeps_its_replay_ratio_reports_success_and_serves_later_runs(blocks, capsys, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", os.environ.get("JAX_PLATFORMS", "cpu"))  # The command would leave it set.
     keys = {"hindsight": True, "n_step": 2, "num_envs_per_env_runner": 2, "evaluation_interval": 1}
     metrics = headrace.train(experiment(env=LEDGER, **keys), output="run").metrics
     assert metrics["num_env_steps_sampled_lifetime"] == rows_and_dropped("run") == 400
@@ -49,6 +52,10 @@ def test_a_run_keeps_its_replay_ratio_reports_success_and_serves_later_runs(bloc
         assert 0 < section["env_runners"]["custom_metrics"]["is_success_mean"] < 1
     assert (np.concatenate([block.frames[1][:, 0, 1] for block in blocks]) > 0).mean() == pytest.approx(0.8, abs=0.06)
     assert json.loads(Path("run/params.json").read_text())["hindsight"] == {"strategy": "future", "n_sampled_goal": 4}
+
+    rate = headrace.evaluate("run")["custom_metrics"]["is_success_mean"]
+    app(["evaluate", "run"], standalone_mode=False)
+    assert capsys.readouterr().out.endswith(f"; {rate:.0%} success.\n")
 
     for other in ({"hindsight": False, "n_step": 10}, {"hindsight": {"n_sampled_goal": 2}}):
         with pytest.raises(InputError, match=r"hindsight: does not suit .* stored with n_sampled_goal: 4"):

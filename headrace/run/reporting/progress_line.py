@@ -129,17 +129,17 @@ def _offline_parts(result: FlatResult, pace: Pace, settings: Settings) -> dict[s
 def _returns(label: str, result: FlatResult, prefix: str, remarks: list[str]) -> str:
     """Returns the mean return under this prefix of result keys, with the remarks and any success rate in brackets."""
     mean = result[prefix + result_keys.RETURN]
-    success_rate = _success_rate(result, prefix)
-    if success_rate is not None:
-        remarks = [*remarks, f"{success_rate:.0%} success"]
+    rate = success_rate(result, f"{prefix}{result_keys.EPISODE_METRICS}")
+    if rate is not None:
+        remarks = [*remarks, f"{rate:.0%} success"]
     text = f"{label} {_format_number(mean)}"
     return f"{text} ({', '.join(remarks)})" if remarks and mean is not None else text
 
 
-def _success_rate(result: FlatResult, prefix: str) -> float | None:
-    """Returns the mean of the episodes' metric of success, unless there is none or its values are not from 0 to 1."""
+def success_rate(result: FlatResult, prefix: str = "") -> float | None:
+    """Returns the mean of the metric of success under this prefix, unless there is none or it is not from 0 to 1."""
     for name in _SUCCESS_KEYS:
-        key = f"{prefix}{result_keys.EPISODE_METRICS}{name}"
+        key = f"{prefix}{name}"
         mean = result.get(f"{key}_mean")
         if mean is not None and result.get(f"{key}_min", 0) >= 0 and result.get(f"{key}_max", 1) <= 1:
             return mean
