@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.actors.envs.infos import copied
-from headrace.actors.envs.multi_agent.steps import AgentSteps, EnvInfos, EnvStep
+from headrace.actors.envs.multi_agent.steps import AgentSteps, ClosingInfos, EnvInfos, EnvStep
 from headrace.actors.episode import VectorStep
 from headrace.actors.episode_log import EpisodeLog
 from headrace.actors.episode_metrics import EpisodeMetrics
@@ -62,7 +62,7 @@ class AgentRecorder(Recorder):
             self._start_agents(steps.joined, leaves)
         self.steps += len(steps.envs)
         self._agent_steps += len(steps.streams) + len(steps.lost)
-        self._episodes.add_step(env_rewards, EnvInfos(step.infos for step in steps.envs), finished, NO_ENVS)
+        self._episodes.add_step(env_rewards, ClosingInfos(steps), finished, NO_ENVS)
 
     def take(self) -> Recording:
         recording = super().take()._replace(agent_steps=self._agent_steps)

@@ -63,6 +63,7 @@ class EpisodeMetrics:
         self.callbacks = callbacks
         self._reports_last_info = settings.info_metrics is None
         self._reductions = {key: _Reduction(name, num_envs) for key, name in (settings.info_metrics or {}).items()}
+        self._keys_read_last = [key for key, name in (settings.info_metrics or {}).items() if name == "last"]
         self._may_warn = warns
         self._absent_keys = set(self._reductions) if self._may_warn else set()
         self._episodes = 0
@@ -134,6 +135,9 @@ class EpisodeMetrics:
         if self._reports_last_info:
             return {key: value for key, value in last_info.items() if key != LIFE_LOST and as_metric(value) is not None}
         values = {key: float(reduction.take(env)) for key, reduction in self._reductions.items()}
+        for key in self._keys_read_last:  # A team's last info also has the agents that left before the last step.
+            if (number := as_metric(last_info.get(key))) is not None:
+                values[key] = number
         return {key: value for key, value in values.items() if not math.isnan(value)}
 
     def _warn_of_absent_keys(self, values: Mapping[str, Any], info_keys: list[Any], episodes: int) -> None:

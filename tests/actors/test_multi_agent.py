@@ -190,6 +190,14 @@ def test_metrics_are_means_over_agents_and_callbacks_see_each_agent():
     assert episode.last_done_for("stays")
 
 
+@pytest.mark.parametrize("info_metrics", [None, {"t": "last"}])
+def test_an_episodes_last_info_counts_the_agents_that_left_early(info_metrics):
+    (fragment,), _ = collect(prepared("DQN", LEDGER, info_metrics=info_metrics), [29])
+    lives = [[lives_of(0, episode, agent) for agent in range(len(AGENTS))] for episode in range(1, 5)]
+    expected = [np.mean([own[-1][1] for own in team if own]) for team in lives]
+    assert [metrics["t"] for metrics in fragment.episode_metrics] == pytest.approx(expected)
+
+
 class Unequal(TeamLedger):
     def action_space(self, agent):
         return spaces.Discrete(5 if agent == "late" else 4)

@@ -15,6 +15,7 @@ from gymnasium import spaces
 
 from headrace.actors.agent_recorder import AgentRecorder
 from headrace.actors.envs.failures import exits_as_errors
+from headrace.actors.envs.infos import copied
 from headrace.actors.envs.lookup import EnvLookupError
 from headrace.actors.envs.multi_agent.kinds import ParallelEnv
 from headrace.actors.envs.multi_agent.observations import AgentObservations, shared_specs
@@ -58,6 +59,8 @@ class AgentGroup:
         ]
         self._living: list[list[Hashable]] = [[] for _ in envs]
         self._lengths = [0] * len(envs)
+        # For each env, the info with which each agent's own episode has ended.
+        self._last_infos: list[dict[Hashable, Any]] = [{} for _ in envs]
         # For each leaf, the latest observation of every stream.
         self._obs_buffers = [np.zeros((self.count, *leaf.shape), leaf.dtype) for leaf in self.specs.leaves]
 
@@ -100,6 +103,7 @@ class AgentGroup:
         streams = [self._observe(index, agent, observations, infos) for agent in agents]
         self._living[index] = agents
         self._lengths[index] = 0
+        self._last_infos[index] = {}
         recorder.start_env(index, streams, self._obs_buffers, EnvStep(observations, infos, agents, {}, {}))
 
     def _step_env(self, index: int, env_actions: Any, steps: AgentSteps) -> None:
@@ -124,6 +128,8 @@ class AgentGroup:
         step_types = {agent: step_type_of(agent) for agent in self._living[index]}
         for agent, step_type in step_types.items():
             stream = self._streams[index][agent]
+            if step_type != _STEP and isinstance(infos.get(agent), Mapping):
+                self._last_infos[index][agent] = copied(infos[agent])
             if step_type == _STEP or agent in observations:
                 self._observe(index, agent, observations, infos, is_last=step_type != _STEP)
             elif step_type == _TRUNCATED:
@@ -146,6 +152,7 @@ class AgentGroup:
         if not living and ending == _TRUNCATED and not is_at_horizon:
             self._warn_of_early_truncation(self._lengths[index])
         steps.envs.append(EnvStep(observations, infos, living, actions, rewards))
+        steps.last_infos.append(self._last_infos[index])
         steps.env_rewards.append(sum(rewards.values()))
         steps.env_step_types.append(_STEP if living else ending)
 

@@ -35,6 +35,7 @@ class AgentSteps:
         self.envs: list[EnvStep] = []
         self.env_rewards: list[float] = []  # The sum over its agents.
         self.env_step_types: list[int] = []
+        self.last_infos: list[ByAgent] = []  # Of the agents whose own episodes have ended within the env's.
 
         self.joined: list[int] = []  # The streams of the agents whose first observation this step gave.
         self.lost: list[int] = []  # The streams of the agents that were truncated without a last observation.
@@ -44,13 +45,27 @@ class EnvInfos(ListedInfos):
     """Holds each env's infos by agent, and reads them as one `info` for the env: each number's mean over its agents."""
 
     def of(self, env: int) -> dict[Any, float]:
-        infos = [info for info in self[env].values() if isinstance(info, Mapping)]
-        keys = dict.fromkeys(key for info in infos for key in info)
-        means = {key: _mean_over_agents(self[env], key) for key in keys}
-        return {key: mean for key, mean in means.items() if mean is not None}
+        return _means_over_agents(self[env])
 
     def numbers(self, key: Any) -> np.ndarray:
         return np.array([_mean_over_agents(infos, key) for infos in self], float)  # None becomes NaN.
+
+
+class ClosingInfos(EnvInfos):
+    """Reads the `info` that ends an env's episode from each agent's own last one, so agents that left early count."""
+
+    def __init__(self, steps: AgentSteps) -> None:
+        super().__init__(step.infos for step in steps.envs)
+        self._last_infos = steps.last_infos
+
+    def of(self, env: int) -> dict[Any, float]:
+        return _means_over_agents({**self[env], **self._last_infos[env]})
+
+
+def _means_over_agents(infos: ByAgent) -> dict[Any, float]:
+    keys = dict.fromkeys(key for info in infos.values() if isinstance(info, Mapping) for key in info)
+    means = {key: _mean_over_agents(infos, key) for key in keys}
+    return {key: mean for key, mean in means.items() if mean is not None}
 
 
 def _mean_over_agents(infos: ByAgent, key: Any) -> float | None:
