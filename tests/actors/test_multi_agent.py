@@ -94,8 +94,15 @@ def test_the_policy_sees_each_agents_own_stack_and_its_action_goes_to_that_agent
     assert (rows.action == rows.obs[:, :, :4].sum(axis=(1, 2)) % 4).all()
 
 
-def test_an_agent_without_a_last_observation_keeps_a_terminated_step_and_loses_a_truncated_one():
-    ready = prepared("DQN", LEDGER, env_config={"silent_ends": True}, n_step=2, gamma=0.5)
+class ShowsNone(TeamLedger):
+    def step(self, actions):
+        observations, *others = super().step(actions)
+        return dict.fromkeys(actions) | observations, *others
+
+
+@pytest.mark.parametrize("env", [LEDGER, ShowsNone])
+def test_an_agent_without_a_last_observation_keeps_a_terminated_step_and_loses_a_truncated_one(env):
+    ready = prepared("DQN", env, env_config={"silent_ends": True}, n_step=2, gamma=0.5)
     _, table = collect(ready, [58])
     expected = {}
     for episode in range(1, 9):
@@ -248,6 +255,8 @@ class Faulty(TeamLedger):
             self.agents.append("stranger")
         elif fault == "blind":
             del observations["stays"]
+        elif fault == "unseen":
+            observations.pop("late", None)
         elif fault == "mask":
             infos["stays"] = {} if self.config.get("mask") else {"action_mask": np.ones(4)}
         return observations, 0.0 if fault == "sum" else rewards, terminations, truncations, infos
@@ -259,6 +268,7 @@ class Faulty(TeamLedger):
         ({"fault": "nan"}, r"\(vector_index 1, agent leaves\) gave a NaN"),
         ({"fault": "stranger"}, "'stranger' is in env.agents, but was not in possible_agents"),
         ({"fault": "blind"}, "'stays' is in env.agents, and has no observation"),
+        ({"fault": "unseen"}, "'late' is in env.agents, and has no observation"),
         ({"fault": "sum"}, "its rewards as a dict by agent"),
         ({"fault": "mask"}, "the infos of the first reset had none"),
         ({"fault": "mask", "mask": "info"}, "the info of 'stays' has no 'action_mask'"),

@@ -130,7 +130,7 @@ class AgentGroup:
             stream = self._streams[index][agent]
             if step_type != _STEP and isinstance(infos.get(agent), Mapping):
                 self._last_infos[index][agent] = copied(infos[agent])
-            if step_type == _STEP or agent in observations:
+            if step_type == _STEP or observations.get(agent) is not None:
                 self._observe(index, agent, observations, infos, is_last=step_type != _STEP)
             elif step_type == _TRUNCATED:
                 steps.lost.append(stream)
@@ -143,7 +143,9 @@ class AgentGroup:
 
         living = [agent for agent, step_type in step_types.items() if step_type == _STEP]
         for agent in env.agents:
-            if agent not in step_types and agent in observations and step_type_of(agent) == _STEP:
+            # Some envs go on listing an agent that has ended. It is back only once it has an observation again.
+            has_appeared = agent not in actions or observations.get(agent) is not None
+            if agent not in step_types and has_appeared and step_type_of(agent) == _STEP:
                 steps.joined.append(self._observe(index, agent, observations, infos))
                 living.append(agent)
         self._living[index] = living
@@ -161,7 +163,7 @@ class AgentGroup:
     ) -> int:
         """Copies an agent's observation into the buffers, and returns its stream."""
         stream = self._stream_of(index, agent)
-        if agent not in observations:
+        if observations.get(agent) is None:
             raise ValueError(f"{agent!r} is in env.agents, and has no observation. Every living agent needs one.")
         place = stream % self._num_agents
         obs = self._observations.for_policy(observations[agent], infos.get(agent), agent, place, is_last)
