@@ -215,9 +215,16 @@ class OfRLlib(TeamLedger):
         return set(AGENTS)
 
 
-class InRLlibsWrapper(OfRLlib):
+class ParallelPettingZooEnv(OfRLlib):
+    """Stands for RLlib's wrapper, which cannot be imported without RLlib's own dependencies."""
+
     def __init__(self, config):
         self.par_env = TeamLedger(config)
+
+
+class WithOwnStep(ParallelPettingZooEnv):
+    def step(self, actions):
+        return self.par_env.step(dict.fromkeys(actions, 0))
 
 
 def without_turns(config):
@@ -236,6 +243,7 @@ def without_turns(config):
         ("pettingzoo/classic/tictactoe-v3", {}, r"turn-based \(AEC\)"),
         ("pettingzoo/mpe/simple_spread-v1", {}, "Did you mean pettingzoo/mpe/simple_spread-v4"),
         (OfRLlib, {}, "MultiAgentEnv of RLlib"),
+        (WithOwnStep, {}, r"ParallelPettingZooEnv with a step\(\) of its own"),
         (LEDGER, {"env_config": {"agents": 0}}, "without possible_agents"),
         (LEDGER, {"gym_env_vectorize_mode": "ASYNC"}, "gym_env_vectorize_mode: is ASYNC, which cannot step a multi"),
     ],
@@ -291,7 +299,7 @@ def test_an_env_is_named_by_its_id_its_module_its_function_or_an_instance_and_ma
     assert prepared("DQN", simple_spread_v4.parallel_env(N=2)).plan.specs.agents == pair
     converted = prepared("DQN", "mpe2.simple_spread_v4:env", env_wrappers=["pettingzoo.utils:aec_to_parallel"])
     assert len(converted.plan.specs.agents) == 3
-    assert prepared("DQN", InRLlibsWrapper).plan.specs.agents == AGENTS
+    assert prepared("DQN", ParallelPettingZooEnv).plan.specs.agents == AGENTS
 
 
 def test_messages_are_sized_by_transitions_and_not_by_env_steps():

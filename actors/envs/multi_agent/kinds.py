@@ -9,6 +9,7 @@ from headrace.actors.envs.unwrapping import attributes_of, layers_of
 ParallelEnv = Any  # Any object with the interface of `pettingzoo.ParallelEnv`.
 
 _TURN_BASED = f"{TURN_BASED} If its module has a parallel_env, name that."
+_RLLIB_WRAPPER = "ParallelPettingZooEnv"
 
 
 def is_multi_agent(env: Any) -> bool:
@@ -18,8 +19,20 @@ def is_multi_agent(env: Any) -> bool:
 
 
 def without_rllib_wrapper(env: Any) -> Any:
-    """Returns the PettingZoo env inside RLlib's `ParallelPettingZooEnv`, and any other env as it is."""
-    return attributes_of(env).get("par_env", env) if hasattr(env, "get_agent_ids") else env
+    """Returns the PettingZoo env inside RLlib's `ParallelPettingZooEnv`, and any other env as it is.
+
+    Raises `EnvLookupError` for a subclass that changes how the env is played, since that change would be lost.
+    """
+    wrapper_class = next((kind for kind in type(env).__mro__ if kind.__name__ == _RLLIB_WRAPPER), None)
+    if wrapper_class is None:
+        return env
+    for method in ("reset", "step"):
+        if getattr(type(env), method) is not getattr(wrapper_class, method):
+            raise EnvLookupError(
+                f"is a {_RLLIB_WRAPPER} with a {method}() of its own, and Headrace plays only the env inside it. "
+                "Move that code into a wrapper of the parallel env."
+            )
+    return env.par_env
 
 
 def check_is_parallel(env: Any) -> None:
