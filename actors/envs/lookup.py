@@ -5,12 +5,14 @@ import inspect
 import re
 import sys
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from headrace.actors.envs import obstacles
+from headrace.actors.envs.multi_agent import TURN_BASED
 from headrace.actors.envs.multi_agent import registry as pettingzoo_registry
 from headrace.core import imports
 from headrace.core.naming import is_lost
@@ -51,14 +53,27 @@ def find_env(name: str) -> Any:
     module = imports.import_module(module_name, name)
     if attribute in gym.registry and not hasattr(module, attribute):
         return gym.spec(attribute)
-    if inspect.ismodule(found := getattr(module, attribute, None)) and hasattr(found, "parallel_env"):
-        return found.parallel_env  # PettingZoo names an env by its module, as in mpe2.simple_spread_v4.
+    if parallel_env := _parallel_env_of(module, attribute, name):
+        return parallel_env
     if not imports.is_import_path(name):
         if module_name.startswith("dm_control"):
             return _registered(f"dm_control/{attribute.removeprefix('dm_control/')}")
         problem = f"{module_name} registers no env {attribute}.{suggestion(attribute, gym.registry)}"
         raise imports.NotFound(obstacles.old_gym_advice(name, attribute) or problem)
     return imports.find_constructor(name, _can_step, "a Gymnasium env")
+
+
+def _parallel_env_of(package: ModuleType, attribute: str, name: str) -> Any:
+    """Returns the `parallel_env` of a module that names an env, as mpe2.simple_spread_v4 does, or else None."""
+    found = getattr(package, attribute, None)
+    submodule = f"{package.__name__}.{attribute}"
+    if found is None and hasattr(package, "__path__") and attribute.isidentifier() and find_spec(submodule):
+        found = imports.import_module(submodule, name)
+    if not inspect.ismodule(found):
+        return None
+    if hasattr(found, "raw_env") and not hasattr(found, "parallel_env"):
+        raise imports.NotFound(f"{name} {TURN_BASED}")
+    return getattr(found, "parallel_env", None)
 
 
 def _can_step(kind: type) -> bool:

@@ -241,6 +241,7 @@ def without_turns(config):
         ("mpe2.simple_spread_v4:env", {}, r"turn-based \(AEC\)"),
         (without_turns, {}, r"turn-based \(AEC\)"),
         ("pettingzoo/classic/tictactoe-v3", {}, r"turn-based \(AEC\)"),
+        ("pettingzoo.classic.tictactoe_v3", {}, r"turn-based \(AEC\)"),
         ("pettingzoo/mpe/simple_spread-v1", {}, "Did you mean pettingzoo/mpe/simple_spread-v4"),
         (OfRLlib, {}, "MultiAgentEnv of RLlib"),
         (WithOwnStep, {}, r"ParallelPettingZooEnv with a step\(\) of its own"),
@@ -300,6 +301,13 @@ def test_an_env_is_named_by_its_id_its_module_its_function_or_an_instance_and_ma
     converted = prepared("DQN", "mpe2.simple_spread_v4:env", env_wrappers=["pettingzoo.utils:aec_to_parallel"])
     assert len(converted.plan.specs.agents) == 3
     assert prepared("DQN", ParallelPettingZooEnv).plan.specs.agents == AGENTS
+
+
+def test_a_module_is_found_although_its_package_does_not_import_it(tmp_path, monkeypatch):
+    (tmp_path / "own_teams").mkdir()
+    (tmp_path / "own_teams" / "ledger_v0.py").write_text("from teams import TeamLedger as parallel_env")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert prepared("DQN", "own_teams.ledger_v0").plan.specs.agents == AGENTS
 
 
 def test_messages_are_sized_by_transitions_and_not_by_env_steps():
