@@ -71,10 +71,18 @@ class Episode:
         return frames.arrays
 
     def _read(self, obs: Any, needed: Collection[int]) -> list[np.ndarray]:
-        return [
-            read_leaf(leaf, obs)[None] if index in needed else np.zeros((1, *leaf.shape), leaf.dtype)
-            for index, leaf in enumerate(self._specs.leaves)
-        ]
+        leaves = self._specs.leaves
+        try:
+            return [
+                read_leaf(leaf, obs)[None] if index in needed else np.zeros((1, *leaf.shape), leaf.dtype)
+                for index, leaf in enumerate(leaves)
+            ]
+        except ObservationError as error:
+            if not self._specs.agents:
+                raise
+            entries = ", ".join(dict.fromkeys(repr(leaf.path[0]) for leaf in leaves if leaf.path))
+            form = f", with the entries {entries}" if entries else ""
+            raise ObservationError(f"{error}. A shared policy takes the observation of one agent{form}.") from None
 
     def _add_to(self, frames: FrameStack, leaves: list[np.ndarray]) -> None:
         all_envs = slice(None)  # the frame stack is for a batch of one env

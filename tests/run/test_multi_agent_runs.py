@@ -71,6 +71,8 @@ def test_a_policy_and_its_export_take_one_agents_observation_and_evaluate_plays_
     }
     actions = [policy.act({key: values[agent] for key, values in batch.items()}) for agent in range(5)]
     assert batch["action_mask"][np.arange(5), actions].all()
+    with pytest.raises(ValueError, match="one agent, with the entries 'action_mask', 'agent_id', 'observation'"):
+        policy.act(batch["observation"][0])
     values = [policy.q_values({key: each[0] for key, each in batch.items()} | {"agent_id": i}) for i in (0, 1)]
     assert not np.array_equal(*values)
     headrace.export("run", "policy.onnx")
