@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 CONVERTERS = "shimmy"  # The package whose wrappers turn other libraries' envs into Gymnasium's.
+_ROBOTICS = "gymnasium-robotics mujoco==3.3.7"  # Gymnasium-Robotics 1.4.2 fails on MuJoCo 4.2.
 
 
 class Family(NamedTuple):
@@ -22,7 +23,7 @@ FAMILIES = (
     Family(r"MiniGrid-|BabyAI-", "minigrid", "minigrid"),
     Family(r"dm_control/", "shimmy", "shimmy[dm-control]"),
     Family(r"popgym-", "popgym", "popgym"),
-    Family(r"Fetch[A-Z]|(Point|Ant)Maze_|AdroitHand|FrankaKitchen", "gymnasium_robotics", "gymnasium-robotics"),
+    Family(r"Fetch[A-Z]|(Point|Ant)Maze_|AdroitHand|FrankaKitchen", "gymnasium_robotics", _ROBOTICS),
     Family(r"(highway|highway-fast|parking|merge|roundabout|intersection|racetrack)-v\d", "highway_env", "highway-env"),
 )
 
@@ -33,7 +34,7 @@ def family_of(env_id: str) -> Family | None:
 
 
 def pip_line(requirement: str) -> str:
-    return f"pip install {shlex.quote(requirement)}"
+    return f"pip install {shlex.join(requirement.split())}"
 
 
 def wrapper_option(wrappers: Sequence[Any]) -> str:
