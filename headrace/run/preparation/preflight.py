@@ -50,8 +50,9 @@ EVALUATION_ENV_CONFIG = "evaluation_config.env_config"
 def prepare(experiment: Experiment) -> Prepared:
     """Checks an experiment against its env, and returns it ready to run.
 
-    It builds one env to read its spaces, and closes it without a reset or a step. It does the same with the evaluation
-    env, if that has a config of its own. A batched env of the user's stays open if this process is to train on it.
+    It builds one env to read its spaces, and closes it without a step. Only a multi-agent env may be reset, to look for
+    action masks. It does the same with the evaluation env, if that has a config of its own. A batched env of the
+    user's stays open if this process is to train on it.
     """
     settings = experiment.settings
     if not isinstance(experiment.env, Named) or settings.env_wrappers or settings.own_code or settings.callbacks:
