@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from headrace.configs.sb3.arguments import AtariArguments, DQNArguments, OffPolicyArguments
+from headrace.configs.sb3.arguments import AtariArguments, OffPolicyArguments
 from headrace.configs.sb3.conversion import Conversion
 from headrace.configs.sb3.reading import validated
 
@@ -40,14 +40,7 @@ def convert_env(arguments: OffPolicyArguments, env: str, config: Conversion) -> 
     if wrappers:
         config.put("env_wrappers", wrappers, "env_wrapper")
 
-    normalises_rewards = arguments.normalize and arguments.normalize.norm_reward
-    if normalises_rewards and isinstance(arguments, DQNArguments):
-        config.refuse(
-            "normalize",
-            "normalising rewards (norm_reward) is supported only for actor-critics. --set normalize.norm_reward=false "
-            "normalises only the observations, which is another experiment.",
-        )
-    elif normalises_rewards:
+    if arguments.normalize and arguments.normalize.norm_reward:
         config.put("scale_rewards", True, "normalize")
     if arguments.normalize and arguments.normalize.norm_obs:
         config.put("observation_filter", "MeanStdFilter", "normalize")
