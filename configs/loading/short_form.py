@@ -29,6 +29,9 @@ def as_yaml(experiments: Sequence[Experiment]) -> str:
 
 def _spec_of(experiment: Experiment) -> dict[str, Any]:
     settings = experiment.settings
+    if experiment.recipe and settings.count_steps_by == "agent_steps":
+        problem = "would apply to the recipe's values too, once they are in a file. They count env steps, so remove it."
+        raise InputError(experiment.about("count_steps_by", problem))
     is_dump = settings.model_fields_set >= KEYS_OF_OUR_DUMP  # A run's `params.json` sets every key.
     config = settings.model_dump(exclude_unset=True, exclude_defaults=is_dump)
     if is_dump:

@@ -9,9 +9,11 @@ from teams import AGENTS, TeamLedger, agent_steps, assert_exact, length_of, mask
 
 import headrace
 from headrace.configs import DQNConfig
+from headrace.configs.loading.short_form import as_yaml
 from headrace.configs.loading.trials import Overrides, load_experiments
 from headrace.errors import InputError
 from headrace.run.preparation.check import describe
+from headrace.run.preparation.loading import load_trials
 from headrace.run.preparation.preflight import prepare
 
 LEDGER = "teams:TeamLedger"
@@ -150,3 +152,9 @@ def test_counts_of_agent_steps_are_converted_once_and_a_stop_on_them_is_refused(
     with pytest.raises(InputError, match="agent_timesteps_total: counts agent steps, and this env has 5 agents"):
         prepare(load_experiments(config)[0])
     assert prepare(load_experiments(config, Overrides(stops=["timesteps_total=7"]))[0]).experiment.stop == {STEPS: 7}
+
+
+def test_a_recipe_is_not_written_into_a_file_that_would_read_its_values_as_agent_steps():
+    trials = load_trials({"env": LEDGER, "recipe": "auto", "config": {"count_steps_by": "agent_steps"}})
+    with pytest.raises(InputError, match="count_steps_by: would apply to the recipe's values too"):
+        as_yaml(trials)
