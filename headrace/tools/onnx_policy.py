@@ -5,6 +5,7 @@ A recurrent policy's model also takes and gives its state, which includes its ow
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -95,8 +96,17 @@ def _greedy(
         carry = jnp.concatenate([carry, reward[:, None]], axis=1)
     actions, state = split_output(inference.greedy([*obs, carry]), specs.action)
     if specs.memory.takes_action:
-        state = jnp.concatenate([state, action_code(specs.action, actions, jnp)], axis=1)
+        taken = action_code(specs.action, _as_taken(actions, specs.action), jnp)
+        state = jnp.concatenate([state, taken], axis=1)
     return [actions, state]
+
+
+def _as_taken(actions: jax.Array, spec: ActionSpec) -> jax.Array:
+    """Returns the agent's actions as the env takes them: within its bounds, and rounded if it wants whole numbers."""
+    if spec.discrete:
+        return actions
+    dtype = "float32" if np.dtype(spec.dtype).kind == "f" else "int32"  # JAX has no 64-bit types.
+    return spec.from_env(replace(spec, dtype=dtype).to_env(actions, jnp))
 
 
 def _run_model(

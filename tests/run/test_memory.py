@@ -10,6 +10,7 @@ from making import collect, experiment, newest, on_ray, prepared, results, saved
 from naive_lstm import NaiveEncoder, dense
 
 import headrace
+from headrace.actors.policy.inference import Inference, weight_shapes
 from headrace.configs.loading.trials import load_experiments
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.core.messages import Sequences, TrainRequest, Weights
@@ -31,8 +32,6 @@ CONTINUOUS = {"env_config": {"continuous": True}}
 
 def random_weights(plan, seed=0):
     """Returns small random weights for the policy, as a tree and as the learner would publish them."""
-    from headrace.actors.policy.inference import weight_shapes
-
     rng = np.random.default_rng(seed)
     tree = jax.tree.map(
         lambda like: rng.normal(0, 0.2, like.shape).astype("f4"), weight_shapes(plan.settings, plan.specs)
@@ -281,6 +280,20 @@ def test_a_users_own_cell_is_carried_stored_and_loaded():
     assert headrace.load_policy(run).act(np.zeros(4)) in range(4)
     with pytest.raises(InputError, match="trust_code=False"):
         headrace.load_policy(run, trust_code=False)
+
+
+def test_an_export_remembers_a_whole_numbered_action_as_the_env_took_it():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from headrace.tools.onnx_policy import checked_model
+
+    plan = prepared("TD3", "own:WholeNumbered", model=LSTM | {"lstm_use_prev_action": True}).plan
+    inference = Inference(plan.settings, plan.specs)
+    inference.load_vector(random_weights(plan)[1].vector)
+    session = onnxruntime.InferenceSession(checked_model(inference, plan.specs, plan.settings).SerializeToString())
+    obs = np.random.default_rng(0).normal(0, 5, (20, 4))
+    action, state = session.run(["action", "state_out"], {"obs": obs, "state_in": np.zeros((20, 11), "f4")})
+    assert len(np.unique(action)) > 1
+    np.testing.assert_allclose(state[:, -1:], (action - 301.5) / 1.5, atol=1e-6)
 
 
 @pytest.mark.usefixtures("shared_ray")

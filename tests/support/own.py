@@ -2,8 +2,10 @@
 
 from typing import Any, ClassVar
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
+import numpy as np
 from ledger import Ledger
 
 from headrace.algorithms import DQN, Settings
@@ -108,3 +110,9 @@ class PerSample:
 
 def without_rewards(batch, key, value=0.0):
     return batch._replace(reward=jnp.full_like(batch.reward, value), discount=0 * batch.discount)
+
+
+class WholeNumbered(Ledger):
+    def __init__(self, config):
+        super().__init__(config | {"continuous": True})
+        self.action_space = gym.spaces.Box(300, 303, (1,), np.int64)
