@@ -23,7 +23,7 @@ from headrace.learner.batches import blank_block, blank_normaliser, for_device, 
 from headrace.learner.compiling import all_equations, used_inputs
 from headrace.learner.fused import FusedUpdate, Inputs, TrainState
 from headrace.learner.networks.encoders import blank_observation
-from headrace.learner.networks.recurrent import NotOneMemory, with_carry, with_next_state
+from headrace.learner.networks.recurrent import with_carry, with_next_state
 from headrace.learner.types import Observation, PRNGKey, PyTree
 
 _KEY = np.zeros(2, np.uint32)
@@ -46,7 +46,7 @@ class DryRun(NamedTuple):
 def check_algorithm(settings: Settings, specs: Specs, frames_per_row: int) -> DryRun:
     """Traces each of the algorithm's methods, checks what they return, and estimates the learner's memory.
 
-    Raises `UnsupportedAlgorithm` for a wrong result, and passes on any exception from the user's code.
+    Raises `UnsupportedAlgorithm` or `UnsupportedMemory` for a wrong result, and passes on the user's own exceptions.
     """
     real_batch_size = settings.rows_per_batch
     settings = settings.model_copy(update={"train_batch_size": min(settings.train_batch_size, _MAX_TRACED_BATCH_SIZE)})
@@ -116,10 +116,7 @@ def _recurrent_state_size(settings: Settings, specs: Specs) -> int:
         _, state = with_next_state(algorithm.act, weights, blank_observation(specs, settings.frame_stack), None)
         return state
 
-    try:
-        size = jax.eval_shape(next_state, _KEY).shape[1]
-    except NotOneMemory as error:
-        raise UnsupportedAlgorithm(str(error)) from None
+    size = jax.eval_shape(next_state, _KEY).shape[1]
     units = settings.model.lstm_cell_size
     if size != 2 * units and units != ModelSettings().lstm_cell_size:
         raise UnsupportedAlgorithm(

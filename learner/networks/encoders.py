@@ -17,7 +17,7 @@ from headrace.core.specs import LeafSpec, Specs
 from headrace.learner.networks.impala import ImpalaEncoder
 from headrace.learner.networks.initializers import LayerInit
 from headrace.learner.networks.layers import ACTIVATIONS, MLP
-from headrace.learner.networks.recurrent import Embed, History, LSTMCell, Memory, with_carry
+from headrace.learner.networks.recurrent import Embed, History, LSTMCell, Memory, UnsupportedMemory, with_carry
 from headrace.learner.types import Observation, PyTree
 
 
@@ -42,7 +42,12 @@ class Encoder(nn.Module):
         embed: Embed
         if isinstance(custom, nn.RNNCellBase):
             if memory is None:
-                raise ValueError(f"{settings.custom_model} is a recurrent cell, and so needs model.use_lstm: true")
+                raise UnsupportedMemory(f"{settings.custom_model} is a recurrent cell, and so needs model.use_lstm")
+            if (memory.takes_action or memory.takes_reward) and not _takes_previous_inputs(custom):
+                raise UnsupportedMemory(
+                    f"{settings.custom_model} has no third argument for the previous action and reward. Add one, or "
+                    "set model.lstm_use_prev_action and model.lstm_use_prev_reward to false"
+                )
             cell, embed = custom, self._inputs_of_users_cell
         else:
             encode = self._feed_forward(custom, training)
@@ -157,6 +162,15 @@ def blank_observation(specs: Specs, frame_stack: int) -> Observation:
     """Returns a batch of one observation of zeros, to initialise a network with."""
     obs = tuple(jnp.zeros((1, frame_stack, *leaf.shape), leaf.device_dtype) for leaf in specs.leaves)
     return with_carry(obs, jnp.zeros((1, specs.memory.carry_size(specs.action))), specs) if specs.memory else obs
+
+
+def _takes_previous_inputs(cell: nn.RNNCellBase) -> bool:
+    """Returns whether the user's cell can be called with a third argument."""
+    try:
+        inspect.signature(cell.__call__).bind_partial("carry", "obs", "previous")
+    except TypeError:
+        return False
+    return True
 
 
 def _to_floats(leaf: LeafSpec, values: jax.Array) -> jax.Array:

@@ -23,6 +23,10 @@ FORGET_BIAS = 1.0
 Result = TypeVar("Result")
 
 
+class UnsupportedMemory(ValueError):
+    """The user's cell or algorithm does not fit the way in which a recurrent state is carried."""
+
+
 class History(NamedTuple):
     """The steps that lead up to a batch's observations. Its arrays are [time, sequences, ...], oldest first."""
 
@@ -111,10 +115,6 @@ def with_leaves(obs: Observation, indices: list[int]) -> Observation:
     return with_history(leaves, history._replace(obs=with_leaves(history.obs, indices)))
 
 
-class NotOneMemory(ValueError):
-    """A function that was to carry a recurrent state ran no recurrent encoder, or several."""
-
-
 def with_next_state(function: Callable[..., Result], *arguments: Any) -> tuple[Result, jax.Array]:
     """Calls a method of an algorithm, such as `act`, and also returns the state that its network ends in."""
     states = []
@@ -128,7 +128,7 @@ def with_next_state(function: Callable[..., Result], *arguments: Any) -> tuple[R
     with nn.intercept_methods(keep_state):
         result = function(*arguments)
     if len(states) != 1:
-        raise NotOneMemory(
+        raise UnsupportedMemory(
             f"with model.use_lstm, {function.__name__} must run exactly one Encoder, which holds the memory, and it "
             f"runs {len(states)}"
         )
@@ -163,6 +163,11 @@ def _carry_of(cell: nn.RNNCellBase, history: History) -> PyTree:
     if history.state is None:
         return jax.tree.unflatten(structure, [jnp.zeros(part.shape, part.dtype) for part in like])
     ends = np.cumsum([math.prod(part.shape[1:]) for part in like])
+    if ends[-1] != history.state.shape[1]:
+        raise UnsupportedMemory(
+            f"the policy's recurrent state has {history.state.shape[1]} values, and another network's has {ends[-1]}. "
+            "They must have one size, so give all networks the same cell, under model.custom_model"
+        )
     parts = zip(jnp.split(history.state, ends[:-1], axis=1), like, strict=True)
     return jax.tree.unflatten(structure, [part.reshape(each.shape).astype(each.dtype) for part, each in parts])
 

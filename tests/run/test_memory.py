@@ -27,6 +27,7 @@ pytestmark = pytest.mark.slow
 LSTM = {"use_lstm": True, "lstm_cell_size": 5, "max_seq_len": 4}
 BOTH_INPUTS = {"lstm_use_prev_action": True, "lstm_use_prev_reward": True}
 Q_MODEL = LSTM | BOTH_INPUTS | {"fcnet_hiddens": [6]}
+GRU = {"custom_model": "flax.linen:GRUCell", "custom_model_config": {"features": 3}}
 CONTINUOUS = {"env_config": {"continuous": True}}
 
 
@@ -195,6 +196,8 @@ def test_every_algorithm_takes_memory_or_refuses_it_by_name(run):
         ("own:Bandit", {}, "act must run exactly one Encoder"),
         ("DQN", {"model": {"custom_model": "networks:Counting"}}, "is a recurrent cell, and so needs model.use_lstm"),
         ("DQN", {"model": LSTM | BOTH_INPUTS | {"custom_model": "networks:Counting"}}, "remove model.lstm_cell_size"),
+        ("DQN", {"model": {"use_lstm": True} | BOTH_INPUTS | GRU}, "custom_model: flax.linen:GRUCell has no third"),
+        ("SAC", {"q_model_config": GRU}, "custom_model: the policy's recurrent state has 10 values, .* has 3"),
     ],
 )
 def test_what_does_not_work_with_memory_is_refused(run, config, message):

@@ -273,12 +273,13 @@ def _trace_algorithm(prepared: Prepared) -> Prepared:
     if settings.run in ALGORITHMS and learner_shortages(prepared):
         return prepared
     from headrace.learner.dry_run import UnsupportedAlgorithm, check_algorithm
+    from headrace.learner.networks.recurrent import UnsupportedMemory
 
     try:
         specs, size = check_algorithm(settings, plan.specs, plan.replay.layout.frames_per_row)
     except Exception as error:
         key = next(iter(settings.own_code), "augmentation")
-        if settings.own_code and not isinstance(error, UnsupportedAlgorithm):
+        if settings.own_code and not isinstance(error, UnsupportedAlgorithm | UnsupportedMemory):
             doing = "building the network" if key.endswith("custom_model") else "a trial update"
             problem = str(UserCodeError.of(error, doing))
         else:
