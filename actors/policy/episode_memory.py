@@ -54,7 +54,7 @@ class EpisodeMemory:
         action, self._policy_state = split_output(output, self._action_spec)
         self._last_value_carry = self.value_carry(previous)
         self._value_state = self._policy_state
-        if queries.has_critics:
+        if queries.has_critic_state:
             self._value_state = queries.next_critic_state([*stack, self._last_value_carry])
         self._last_action = self._action_spec.to_env(action)
         return action

@@ -19,7 +19,8 @@ from headrace.learner.algorithms.discrete_actions import legal_actions
 from headrace.learner.batches import Normaliser
 from headrace.learner.compiling import cpu_convolution_options
 from headrace.learner.devices import inference_device
-from headrace.learner.networks.recurrent import with_next_state
+from headrace.learner.networks.encoders import blank_observation
+from headrace.learner.networks.recurrent import UnsupportedMemory, with_next_state
 from headrace.learner.trees import from_arrays
 from headrace.learner.types import Observation, PRNGKey, PyTree
 
@@ -88,6 +89,8 @@ class PolicyQueries:
             )
         if self._why_no_values:
             raise InputError(self._why_no_values)
+        if self._has_critics and self._why_no_critic_state:
+            raise InputError(f"{self.settings.run} gives no Q-values: {self._why_no_critic_state}.")
 
     def values(self, obs: Sequence[np.ndarray], actions: np.ndarray | None) -> np.ndarray:
         """Returns the Q-values of continuous actions, [batch], or of all discrete ones, with -inf for illegal ones."""
@@ -96,23 +99,41 @@ class PolicyQueries:
         return self._reward_scale * np.array(self._action_values(weights, self._normaliser, tuple(obs), actions))
 
     @property
-    def has_critics(self) -> bool:
-        """Whether Q-values come from networks other than the policy's, and those are loaded."""
-        return bool(self._critic_arrays) and hasattr(self._algorithm, "action_values")
+    def has_critic_state(self) -> bool:
+        """Whether a recurrent policy's Q-values need the state of other networks, which `next_critic_state` gives."""
+        return self._has_critics and not self._why_no_critic_state
 
     def next_critic_state(self, obs: Sequence[np.ndarray]) -> np.ndarray:
         """Returns the recurrent state that the critics move to on this observation, whose carry is their own."""
         return np.asarray(self._next_critic_state(self._critics, self._normaliser, tuple(obs)))
 
+    @property
+    def _has_critics(self) -> bool:
+        """Whether Q-values come from networks other than the policy's, and those are loaded."""
+        return bool(self._critic_arrays) and hasattr(self._algorithm, "action_values")
+
+    @cached_property
+    def _why_no_critic_state(self) -> str:
+        """Why the recurrent critics of a user's algorithm cannot follow an episode, or else an empty string."""
+        if not (self.specs.memory and self.settings.own_code):
+            return ""
+        obs = jax.eval_shape(lambda: blank_observation(self.specs, self.settings.frame_stack))
+        try:
+            jax.eval_shape(self._critic_state, self._critics, obs)
+        except UnsupportedMemory as error:
+            return str(error)
+        return ""
+
+    def _critic_state(self, critics: PyTree, obs: Observation) -> jax.Array:
+        spec = self.specs.action
+        any_action = None if spec.discrete else jnp.zeros((len(obs[0]), spec.size))
+        _, state = with_next_state(self._algorithm.action_values, critics, obs, any_action)
+        return state
+
     @cached_property
     def _next_critic_state(self) -> Callable[..., jax.Array]:
-        spec = self.specs.action
-
         def next_state(critics: PyTree, normaliser: Normaliser | None, inputs: Observation) -> jax.Array:
-            obs = observation_of(inputs, normaliser, self.specs)
-            any_action = None if spec.discrete else jnp.zeros((len(inputs[0]), spec.size))
-            _, state = with_next_state(self._algorithm.action_values, critics, obs, any_action)
-            return state
+            return self._critic_state(critics, observation_of(inputs, normaliser, self.specs))
 
         return self._jit(next_state)
 

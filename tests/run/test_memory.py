@@ -299,6 +299,14 @@ def test_an_export_remembers_a_whole_numbered_action_as_the_env_took_it():
     np.testing.assert_allclose(state[:, -1:], (action - 301.5) / 1.5, atol=1e-6)
 
 
+def test_a_policy_acts_even_if_its_critics_state_cannot_be_carried():
+    config = experiment("TD3", model=LSTM, steps=5, **CONTINUOUS) | {"run": "own:TwoPasses"}
+    policy = headrace.load_policy(headrace.train(config).path)
+    assert 300 <= policy.act(np.zeros(4)) <= 500
+    with pytest.raises(InputError, match=r"gives no Q-values: .* action_values must run exactly one Encoder"):
+        policy.q_values(np.zeros(4), [400])
+
+
 @pytest.mark.usefixtures("shared_ray")
 def test_sequences_go_through_ray_shards_and_priorities_and_resume_in_one_process():
     config = {"model": Q_MODEL, "burn_in_len": 1, "evaluation_interval": 2, "evaluation_duration": 3}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from ledger import Ledger
 
-from headrace.algorithms import DQN, Settings
+from headrace.algorithms import DQN, TD3, Settings
 
 
 class Noting(DQN):
@@ -116,3 +116,10 @@ class WholeNumbered(Ledger):
     def __init__(self, config):
         super().__init__(config | {"continuous": True})
         self.action_space = gym.spaces.Box(300, 303, (1,), np.int64)
+
+
+class TwoPasses(TD3):
+    """Runs its critics twice for one Q-value."""
+
+    def action_values(self, critics, obs, action):
+        return super().action_values(critics, obs, action) + super().action_values(critics, obs, -action)
