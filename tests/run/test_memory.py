@@ -220,6 +220,14 @@ def test_rllibs_two_burn_ins_and_two_batch_sizes_keep_their_meanings():
     assert sizes("DQN", model_config={"use_lstm": True, "max_seq_len": 20}, burn_in_len=8) == (12, 8, 32, False)
 
 
+def test_a_users_own_algorithm_starts_its_sequences_from_zeros_unless_it_extends_a_q_learner():
+    def starts_from_zeros(run):
+        (trial,) = load_experiments({"env": "CartPole-v1", "run": run, "config": {"model": LSTM}})
+        return trial.settings.zero_init_states
+
+    assert [starts_from_zeros(run) for run in ("own:Bandit", "own:TwoPasses", "own:Noting")] == [True, True, False]
+
+
 def params_of(arrays, prefix):
     return unflatten({name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)}, "/")
 

@@ -9,3 +9,4 @@ class OwnSettings(Settings):
 
     model: QModelSettings = QModelSettings()
     exploration_config: SamplingExploration = SamplingExploration()
+    zero_init_states: bool = True  # A stored state is the policy's, and would be wrong for a critic's own cell.
