@@ -102,6 +102,7 @@ WITHOUT_EFFECT: dict[str, str] = {
     "only the critics of SAC and its variants have a fusion network": """
         model.fusionnet_hiddens model.fusionnet_activation""",
     "the LSTM has initialisers of its own": "model.lstm_*_initializer*",
+    "the replay always cuts episodes into sequences itself": "replay_buffer_config.replay_sequence_override",
     "time limits always bootstrap": "soft_horizon no_done_at_end",
     "actions are always within their bounds": "clip_actions",
     "replay stores each frame once, uncompressed": "compress_observations",

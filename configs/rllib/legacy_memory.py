@@ -4,29 +4,32 @@ from headrace.configs.loading.entries import Entries
 from headrace.configs.rllib.known_keys import UNSET
 from headrace.configs.schema.common import Settings
 
+_USE_LSTM = "model.use_lstm"
 _BOTH_INPUTS = "model.lstm_use_prev_action_reward"
 _STORAGE_UNIT = "replay_buffer_config.storage_unit"
 _SEQUENCE_LENGTHS = ("replay_sequence_length", "replay_buffer_config.replay_sequence_length")
 # `rewrite` reads these keys, which are not in the schema.
 KEYS = (_BOTH_INPUTS, _STORAGE_UNIT, *_SEQUENCE_LENGTHS)
-# RLlib leaves these null, or -1, to mean their defaults.
+# A null means the default. Without an LSTM, so does -1, with which RLlib marks a key as unset.
 _MAY_BE_UNSET = """
-    model.use_lstm model.max_seq_len model.lstm_cell_size model.lstm_use_prev_action model.lstm_use_prev_reward
+    model.max_seq_len model.lstm_cell_size model.lstm_use_prev_action model.lstm_use_prev_reward
     burn_in_len zero_init_states replay_buffer_config.replay_burn_in"""
 
 
 def rewrite(entries: Entries, kind: type[Settings]) -> None:
     """Removes those keys, and reports one whose value is not the one that follows."""
+    is_recurrent = kind.model_fields["model"].default.use_lstm
+    if use_lstm := entries.take(_USE_LSTM, bool):
+        entries.put(_USE_LSTM, use_lstm)
+        is_recurrent = use_lstm.value
     for key in _MAY_BE_UNSET.split():
         entry = entries.get(key)
-        if entry and entry.value in (None, UNSET):
+        if entry and (entry.value is None or (entry.value == UNSET and not is_recurrent)):
             entries.take(key)
-    if (both := entries.take(_BOTH_INPUTS)) and both.value is True:
+    if (both := entries.take(_BOTH_INPUTS, bool)) and both.value:
         entries.rename(both, "model.lstm_use_prev_action", True)
         entries.rename(both, "model.lstm_use_prev_reward", True)
 
-    use_lstm = entries.get("model.use_lstm")
-    is_recurrent = use_lstm.value is True if use_lstm else kind.model_fields["model"].default.use_lstm
     if unit := entries.take(_STORAGE_UNIT):
         if unit.value not in ("timesteps", "sequences") or (unit.value == "sequences" and not is_recurrent):
             remedy = "Replay holds single transitions, or sequences with model.use_lstm."

@@ -187,6 +187,9 @@ def test_every_algorithm_takes_memory_or_refuses_it_by_name(run):
         ("DQN", {"burn_in_len": 4}, r"burn_in_len: is a part of model.max_seq_len \(4\)"),
         ("DQN", {"burn_in_len": 1, "burn_in": 1}, "are both set"),
         ("DQN", {"model": LSTM | {"max_seq_len": 256}}, "model.max_seq_len: gives 256 steps"),
+        ("DQN", {"model": LSTM | {"max_seq_len": -1}}, "model.max_seq_len: must be greater than or equal to 1"),
+        ("DQN", {"burn_in_len": -1}, "burn_in_len: must be greater than or equal to 0"),
+        ("DQN", {"model": LSTM | {"lstm_use_prev_action_reward": 2}}, "lstm_use_prev_action_reward: must be"),
         ("DQN", {"augmentation": "random_shift"}, "augmentation: .* does not work with model.use_lstm"),
         ("DQN", {"demonstrations": {"source": "a.npz"}}, "demonstrations.source: does not work with model.use_lstm"),
         ("DQN", {"hindsight": True}, "hindsight: .* does not work with model.use_lstm"),
@@ -215,6 +218,7 @@ def test_rllibs_two_burn_ins_and_two_batch_sizes_keep_their_meanings():
         return settings.sequence_length, settings.burn_in, settings.rows_per_batch, settings.zero_init_states
 
     replay = {"storage_unit": "sequences", "replay_burn_in": 20, "replay_sequence_length": -1}
+    replay["replay_sequence_override"] = True
     assert sizes("R2D2", replay_buffer_config=replay, batch_mode="complete_episodes") == (20, 20, 25, True)
     assert sizes("R2D2", burn_in=5, replay_buffer_config={"zero_init_states": False}) == (20, 5, 40, False)
     assert sizes("DQN", model_config={"use_lstm": True, "max_seq_len": 20}, burn_in_len=8) == (12, 8, 32, False)
