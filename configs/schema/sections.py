@@ -181,6 +181,7 @@ class ReplaySettings(Section):
     """The keys of `replay_buffer_config`. The subclasses only change defaults."""
 
     shape_keys = "replay_burn_in"
+    size_keys = "replay_burn_in"
 
     type: BufferType = "PrioritizedEpisodeReplayBuffer"
     """How transitions are sampled: `PrioritizedEpisodeReplayBuffer` by priority, or `EpisodeReplayBuffer` uniformly.

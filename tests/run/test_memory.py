@@ -21,6 +21,7 @@ from headrace.learner.algorithms.r2d2 import rescaled, unrescaled
 from headrace.learner.batches import for_device, to_batch
 from headrace.learner.dry_run import check_algorithm
 from headrace.learner.networks.encoders import Encoder
+from headrace.run.preparation.learner_memory import keys_to_lower
 
 pytestmark = pytest.mark.slow
 
@@ -230,6 +231,12 @@ def test_a_users_own_algorithm_starts_its_sequences_from_zeros_unless_it_extends
         return trial.settings.zero_init_states
 
     assert [starts_from_zeros(run) for run in ("own:Bandit", "own:TwoPasses", "own:Noting")] == [True, True, False]
+
+
+def test_a_shortage_of_memory_is_blamed_on_the_lstm_or_the_burn_in():
+    assert keys_to_lower(prepared(model=LSTM | {"lstm_cell_size": 10**6}).plan) == ["model.lstm_cell_size"]
+    long_burn_in = prepared(model=LSTM, replay_buffer_config={"replay_burn_in": 10**8})
+    assert keys_to_lower(long_burn_in.plan) == ["replay_buffer_config.replay_burn_in"]
 
 
 def params_of(arrays, prefix):

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from headrace.configs.networks.sizes import LearnerSize, learner_size
 from headrace.configs.schema.common import Settings
+from headrace.configs.schema.memory import with_memory
 from headrace.run.pipeline.plan import Plan
 
 # A checkpoint copies the whole state, and an update has gradients and published weights that are about as large.
@@ -55,7 +56,7 @@ def _algorithm_size(plan: Plan, traced: LearnerSize | None) -> LearnerSize:
 
 def _estimated_bytes(settings: Settings, plan: Plan) -> int:
     """Returns the learner's memory with other settings than the plan's, for blocks of a single batch."""
-    size = learner_size(settings, plan.specs)
+    size = learner_size(settings, with_memory(plan.specs, settings))
     batch_bytes = settings.steps_per_batch * (settings.frame_stack + 1) * plan.specs.record.itemsize
     return STATE_COPIES * size.state_bytes + size.update_bytes + BLOCK_COPIES * batch_bytes
 
