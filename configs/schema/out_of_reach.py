@@ -19,20 +19,33 @@ def for_run(settings: Settings, stop: Mapping[str, float]) -> Iterator[OutOfReac
     if not settings.imported:  # The defaults of a user's algorithm are unknown.
         return
     yield from _batch_size(settings)
+    yield from _n_step(settings)
     yield from _short_target_period(settings)
     if result_keys.STEPS in stop:
         yield from _periods(settings, step_limit=max(0, math.ceil(stop[result_keys.STEPS])))
 
 
 def _batch_size(settings: Settings) -> Iterator[OutOfReach]:
-    """Yields the batch size if a batch takes more transitions from the replay than it can hold."""
-    from_replay = settings.train_batch_size - settings.demonstrations_per_batch
-    capacity = settings.replay_buffer_config.capacity
+    """Yields the batch size if a batch takes more transitions, or sequences, from the replay than it can hold."""
+    from_replay = settings.rows_per_batch - settings.demonstrations_per_batch
+    capacity = math.ceil(settings.replay_buffer_config.capacity / settings.sequence_length)
+    rows = "sequences" if settings.is_recurrent else "transitions"
     if from_replay > capacity:
         yield OutOfReach(
             "train_batch_size",
-            f"takes {from_replay:,} transitions from a replay that holds {capacity:,}, so every batch repeats some. "
+            f"takes {from_replay:,} {rows} from a replay that holds {capacity:,}, so every batch repeats some. "
             "Lower it, or raise replay_buffer_config.capacity.",
+        )
+
+
+def _n_step(settings: Settings) -> Iterator[OutOfReach]:
+    """Yields `n_step` if no sequence is long enough for it."""
+    longest = settings.n_steps[1]
+    if settings.is_recurrent and longest > settings.sequence_length:
+        yield OutOfReach(
+            "n_step",
+            f"reaches {longest} steps ahead, but a window ends with its sequence, which has {settings.sequence_length} "
+            "to learn from. Lower it, or raise model.max_seq_len.",
         )
 
 

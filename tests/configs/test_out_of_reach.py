@@ -12,6 +12,7 @@ from headrace.run.preparation.check import notices_of
 WARM_UP = "num_steps_sampled_before_learning_starts"
 TARGET_PERIOD = "target_network_update_freq"
 SPARSE_UPDATES = {"train_batch_size": 64, "training_intensity": 1}  # one for every 64 env steps
+SEQUENCES = {"model": {"use_lstm": True, "max_seq_len": 5}, "burn_in_len": 1}  # of 4 steps to learn from
 
 
 def notices(config):
@@ -30,6 +31,8 @@ def notices(config):
         ("DQN", SPARSE_UPDATES, f"{TARGET_PERIOD}: is 500 env steps, which come to only 8 of this run's updates."),
         ("CrossQ", {TARGET_PERIOD: 900}, f"{TARGET_PERIOD}: has no effect"),
         ("DQN", {"replay_buffer_config": {"capacity": 7}}, "train_batch_size: takes 8 transitions from a replay"),
+        ("DQN", SEQUENCES | {"replay_buffer_config": {"capacity": 28}}, "train_batch_size: takes 8 sequences from"),
+        ("DQN", SEQUENCES | {"n_step": 5}, "n_step: reaches 5 steps ahead, but a window ends with its sequence"),
     ],
 )
 def test_a_value_out_of_reach_gets_one_notice(run, keys, expected):
@@ -47,6 +50,7 @@ def test_a_value_out_of_reach_gets_one_notice(run, keys, expected):
         SPARSE_UPDATES | {"tau": 0.1},
         SPARSE_UPDATES | {"train_batch_size": 55},
         {"replay_buffer_config": {"capacity": 8}},
+        SEQUENCES | {"n_step": 4, "replay_buffer_config": {"capacity": 32}},
         {"replay_buffer_config": {"capacity": 4}, "demonstrations": {"source": "a.npz", "share": 0.5}},
     ],
 )
