@@ -176,6 +176,11 @@ class Settings(SharedKeys):
         return self.train_batch_size
 
     @property
+    def batch_unit(self) -> str:
+        """What `train_batch_size` and the replay ratio count."""
+        return "sequences" if self.is_recurrent else "transitions"
+
+    @property
     def steps_per_batch(self) -> int:
         """The number of observations on which one pass of a network over a batch computes."""
         return self.rows_per_batch * (self.burn_in + self.sequence_length)
@@ -195,7 +200,7 @@ class Settings(SharedKeys):
 
     @property
     def replay_ratio(self) -> float:
-        """The number of transitions trained on for each env step."""
+        """The number of transitions, or whatever else `batch_unit` says, trained on for each env step."""
         return float(self.updates_per_env_step * self.train_batch_size)
 
     @property

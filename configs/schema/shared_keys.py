@@ -127,7 +127,8 @@ class SharedKeys(Section):
     """The number of transitions in the batch of one update. With `model.use_lstm` it counts sequences, except in
     R2D2."""
     training_intensity: Positive | None = None
-    """The replay ratio, as the number of transitions trained on for each env step."""
+    """The replay ratio, as the number of transitions trained on for each env step. With `model.use_lstm` it has the
+    unit of `train_batch_size`."""
     num_steps_sampled_before_learning_starts: Count = 1000
     """The number of env steps before the first update."""
     count_steps_by: Literal["env_steps", "agent_steps"] = "env_steps"

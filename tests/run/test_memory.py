@@ -21,6 +21,7 @@ from headrace.learner.algorithms.r2d2 import rescaled, unrescaled
 from headrace.learner.batches import for_device, to_batch
 from headrace.learner.dry_run import check_algorithm
 from headrace.learner.networks.encoders import Encoder
+from headrace.run.preparation.check import as_text, describe
 from headrace.run.preparation.learner_memory import keys_to_lower
 
 pytestmark = pytest.mark.slow
@@ -237,6 +238,15 @@ def test_a_shortage_of_memory_is_blamed_on_the_lstm_or_the_burn_in():
     assert keys_to_lower(prepared(model=LSTM | {"lstm_cell_size": 10**6}).plan) == ["model.lstm_cell_size"]
     long_burn_in = prepared(model=LSTM, replay_buffer_config={"replay_burn_in": 10**8})
     assert keys_to_lower(long_burn_in.plan) == ["replay_buffer_config.replay_burn_in"]
+
+
+@pytest.mark.parametrize(
+    ("run", "model", "unit"),
+    [("DQN", {}, "transitions"), ("DQN", LSTM, "sequences"), ("R2D2", LSTM, "steps of sequences")],
+)
+def test_check_names_what_the_replay_ratio_counts(run, model, unit):
+    (trial,) = load_experiments(experiment(run, model=model))
+    assert f"replay ratio   2 {unit} trained per env step" in as_text(describe(trial, with_env=False))
 
 
 def params_of(arrays, prefix):

@@ -52,6 +52,10 @@ class R2D2Settings(DQNSettings):
             return self.train_batch_size
         return math.ceil(self.train_batch_size / (self.burn_in + self.sequence_length))
 
+    @property
+    def batch_unit(self) -> str:
+        return "steps of sequences" if self.is_recurrent else "transitions"
+
     def conflicting_keys(self) -> Iterator[Conflict]:
         yield from super().conflicting_keys()
         is_on = {

@@ -126,6 +126,7 @@ def describe(experiment: Experiment, with_env: bool) -> dict[str, Any]:
             "updates_per_env_step": None if settings.is_offline else float(settings.updates_per_env_step),
             "updates_per_target_sync": settings.updates_per_target_sync,
             "replay_ratio": None if settings.is_offline else settings.replay_ratio,
+            "batch_unit": settings.batch_unit,
             **env_facts,
             "recipe": experiment.recipe_summary(),
         },
@@ -206,7 +207,7 @@ def as_text(trial: dict[str, Any]) -> str:
         "stops at": ", or ".join(f"{key} >= {value}" for key, value in trial["stop"].items()) or "an interrupt",
     }
     if derived["replay_ratio"] is not None:
-        facts["replay ratio"] = f"{derived['replay_ratio']:.4g} transitions trained per env step"
+        facts["replay ratio"] = f"{derived['replay_ratio']:.4g} {derived['batch_unit']} trained per env step"
         facts["updates"] = f"{derived['updates_per_env_step']:.4g} per env step"
     if trial["run"] != "BC":  # which has no target network
         facts["target sync"] = f"every {derived['updates_per_target_sync']} updates"
