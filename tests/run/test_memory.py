@@ -11,18 +11,23 @@ from naive_lstm import NaiveEncoder, dense
 
 import headrace
 from headrace.actors.policy.inference import Inference, weight_shapes
+from headrace.actors.policy.queries import PolicyQueries
 from headrace.configs.loading.trials import load_experiments
 from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.core.messages import Sequences, TrainRequest, Weights
 from headrace.core.nested import unflatten
 from headrace.core.specs import StepType
 from headrace.errors import InputError
+from headrace.learner.algorithms.base import build_algorithm
 from headrace.learner.algorithms.r2d2 import rescaled, unrescaled
 from headrace.learner.batches import for_device, to_batch
 from headrace.learner.dry_run import check_algorithm
 from headrace.learner.networks.encoders import Encoder
+from headrace.learner.trees import to_arrays
+from headrace.policy import Policy
 from headrace.run.preparation.check import as_text, describe
 from headrace.run.preparation.learner_memory import keys_to_lower
+from headrace.run.preparation.preflight import prepare
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +35,7 @@ LSTM = {"use_lstm": True, "lstm_cell_size": 5, "max_seq_len": 4}
 BOTH_INPUTS = {"lstm_use_prev_action": True, "lstm_use_prev_reward": True}
 Q_MODEL = LSTM | BOTH_INPUTS | {"fcnet_hiddens": [6]}
 GRU = {"custom_model": "flax.linen:GRUCell", "custom_model_config": {"features": 3}}
+KEY = np.zeros(2, np.uint32)
 CONTINUOUS = {"env_config": {"continuous": True}}
 
 
@@ -329,9 +335,14 @@ def test_an_export_remembers_a_whole_numbered_action_as_the_env_took_it():
 
 
 def test_a_policy_acts_even_if_its_critics_state_cannot_be_carried():
-    config = experiment("TD3", model=LSTM, steps=5, **CONTINUOUS) | {"run": "own:TwoPasses"}
-    policy = headrace.load_policy(headrace.train(config).path)
-    assert 300 <= policy.act(np.zeros(4)) <= 500
+    (trial,) = load_experiments(experiment("TD3", model=LSTM, **CONTINUOUS) | {"run": "own:TwoPasses"})
+    plan = prepare(trial).plan
+    algorithm = build_algorithm(plan.settings, plan.specs)
+    state = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), jax.eval_shape(algorithm.init, KEY))
+    queries = PolicyQueries(plan.settings, plan.specs)
+    queries.load(to_arrays(algorithm.weights(state)), None, lambda: to_arrays({"algorithm": state}))
+    policy = Policy(queries)
+    assert policy.act(np.zeros(4)) == 400
     with pytest.raises(InputError, match=r"gives no Q-values: .* action_values must run exactly one Encoder"):
         policy.q_values(np.zeros(4), [400])
 
