@@ -169,8 +169,11 @@ def _cpu() -> jax.Device:
 
 
 def _random_weights(rng: np.random.Generator, like: np.ndarray) -> np.ndarray:
-    scale = like.shape[0] ** -0.5 if like.ndim > 1 and like.size else 0.1
-    return np.asarray(rng.standard_normal(like.shape, np.float32) * scale, like.dtype)
+    values = rng.standard_normal(like.shape, np.float32)
+    if like.ndim > 1 and like.size:
+        return np.asarray(values * like.shape[0] ** -0.5, like.dtype)
+    # A vector may hold variances. Negative ones would make both results NaN, and so hide any difference.
+    return np.asarray(0.1 * np.abs(values), like.dtype)
 
 
 def _random_frames(rng: np.random.Generator, leaf: LeafSpec, like: np.ndarray) -> np.ndarray:

@@ -120,6 +120,10 @@ def concatenate(axis: int, *parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts, axis)
 
 
+def inverse_root(x: np.ndarray) -> np.ndarray:
+    return np.reciprocal(np.sqrt(x))
+
+
 def logistic(x: np.ndarray) -> np.ndarray:
     return 0.5 * np.tanh(0.5 * x) + 0.5  # This form cannot overflow.
 

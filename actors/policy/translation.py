@@ -14,7 +14,15 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from headrace.actors.policy.numpy_policy import NumpyPolicy, broadcast, concatenate, fill, logistic, select
+from headrace.actors.policy.numpy_policy import (
+    NumpyPolicy,
+    broadcast,
+    concatenate,
+    fill,
+    inverse_root,
+    logistic,
+    select,
+)
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
@@ -30,7 +38,9 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "not": np.logical_not,
     "or": np.logical_or,
     "random_wrap": np.asarray,
+    "rsqrt": inverse_root,
     "sqrt": np.sqrt,
+    "square": np.square,
     "stop_gradient": np.asarray,
     "sub": np.subtract,
     "tanh": np.tanh,

@@ -21,11 +21,11 @@ def test_a_sample_from_a_fixed_key_is_not_replaced_by_fresh_noise(make_key):
         translate(act, [], [np.zeros(2, np.float32)], samples=True)
 
 
-@pytest.mark.parametrize(("run", "samples"), [("DQN", False), ("SAC", True)])
+@pytest.mark.parametrize(("run", "samples"), [("DQN", False), ("SAC", True), ("XQC", False), ("FlashSAC", True)])
 def test_a_numpy_policy_that_acts_differently_is_dropped_at_the_start(run, samples, monkeypatch):
     plan = plan_for(run)
     assert Inference(plan.settings, plan.specs, samples=samples).numpy_policy
-    monkeypatch.setitem(translation._ELEMENTWISE, "add", np.subtract)
+    monkeypatch.setitem(translation._ELEMENTWISE, "add", lambda left, right: left + 2 * right)
     inference = Inference(plan.settings, plan.specs, samples=samples)
     assert inference.numpy_policy is None
     assert len(inference.act([np.ones((1, 1, 3), np.float32)])) == 1
