@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from headrace.configs import result_keys
 from headrace.configs.recipes.facts import Measurements
+from headrace.configs.schema.algorithms.categorical_sac import FlashSACSettings
 from headrace.configs.schema.common import Settings
 
 ORIGIN = "the recipe"  # What messages name in place of a file and a line.
@@ -42,7 +43,8 @@ def _network(settings: Settings) -> str:
     for section in ("q_model_config", "model"):
         network = getattr(settings, section, None)
         if network and "fcnet_hiddens" in network.model_fields_set:
-            return f"dense layers of {network.fcnet_hiddens}" if network.fcnet_hiddens else "no hidden layer"
+            kind = "residual blocks" if isinstance(settings, FlashSACSettings) else "dense layers"
+            return f"{kind} of {network.fcnet_hiddens}" if network.fcnet_hiddens else "no hidden layer"
     widths = getattr(settings, "critic_hiddens", None)
     return f"dense layers of {widths}" if widths else "the default network for its observations"
 

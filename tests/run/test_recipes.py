@@ -294,3 +294,9 @@ def test_a_builder_and_a_tune_trial_take_a_recipe():
     assert (trial.recipe.name, trial.settings.lr) == ("discrete", 0.5)
     slow = {"env": MATCH, "recipe": "auto", "env_config": {"step_s": 0.002}}
     assert Trainable.default_resource_request(slow).bundles == [{"CPU": 1}]
+
+
+@pytest.mark.parametrize(("run", "layers"), [("XQC", "dense layers"), ("FlashSAC", "residual blocks")])
+def test_the_summary_says_what_the_widths_stand_for(run, layers):
+    trial = given("q_model_config.fcnet_hiddens=[32]", specs=CONTINUOUS, run=run)
+    assert any(f"{run} with {layers} of [32]" in line for line in trial.recipe_summary())
