@@ -4,17 +4,20 @@ simple-spread-dqn:
   env: pettingzoo/mpe/simple_spread-v4
   run: DQN
   stop:
-    num_env_steps_sampled_lifetime: 800_000
+    num_env_steps_sampled_lifetime: 500_000
   config:
     num_env_runners: 0
     num_envs_per_env_runner: 32
     observation_filter: MeanStdFilter
     model: {fcnet_hiddens: [128, 128], fcnet_activation: relu}
     hiddens: []
-    gamma: 0.93
-    n_step: 4
+    observe_agent_id: true
+    munchausen: true
+    double_q: false
+    gamma: 0.9
+    n_step: 3
     td_error_loss_fn: mse
-    lr: [[0, 0.002], [800_000, 0.0002]]
+    lr: [[0, 0.002], [500_000, 0.0001]]
     train_batch_size: 256
     training_intensity: 32  # one update per 8 env steps, which give 24 transitions
     target_network_update_freq: 800
