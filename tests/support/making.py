@@ -36,6 +36,8 @@ def tiny_networks(run):
         return {"q_model_config": TINY_NETWORK, "policy_model_config": TINY_NETWORK}
     if run in DETERMINISTIC:
         return {"actor_hiddens": [8], "critic_hiddens": [8]}
+    if run == "R2D2":
+        return {"model": TINY_NETWORK | {"lstm_cell_size": 8}, "hiddens": []}
     if "hiddens" in ALGORITHMS[run].model_fields:
         return {"model": TINY_NETWORK, "hiddens": []}
     return {"model": TINY_NETWORK}
