@@ -6,14 +6,13 @@ Both read `workloads/goals.yml`. Seconds are the CPU seconds of a whole process,
 
 import argparse
 import os
-import resource
 import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
 import gymnasium as gym
-from running import STEPS, peer_output, python_path, train
+from running import STEPS, children_cpu_s, peer_output, python_path, train
 
 import headrace
 
@@ -22,11 +21,6 @@ SETTINGS = HERE / "workloads/goals.yml"
 TASKS = {"bits": ("DQN", "bit_flipping:BitFlipping-v0"), "fetch": ("SAC", "gymnasium_robotics:FetchReach-v4")}
 EPISODE_SEEDS = range(1000, 1100)  # as in peers/her.py
 COLUMNS = ("steps_to_success", "cpu_s_to_success", "steps", "cpu_s", "greedy_success", "greedy_return")
-
-
-def children_cpu_s() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def greedy_scores(run: Path, env_id: str) -> dict[str, float]:

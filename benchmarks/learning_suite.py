@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from learning_tasks import CURVES, HEADRACE, TASKS, Curve, Task, curve_path, load_curves
-from running import STEPS, command, results
+from running import STEPS, children_cpu_s, command, results
 
 RUN_TIMEOUT_S = 12 * 3600
 EVALUATION_SEED = 1000  # plus the run's seed, so that the greedy episodes are not those of training
@@ -43,10 +43,6 @@ def output_of(*arguments: object) -> str:
 @contextmanager
 def adding_cpu_time(path: Path) -> Iterator[Path]:
     """Adds the CPU seconds of the programs that end in this context to the number in a file, which outlasts a stop."""
-
-    def children_cpu_s() -> float:
-        return os.times().children_user + os.times().children_system
-
     earlier_s = float(path.read_text()) if path.exists() else 0.0
     before_s = children_cpu_s()
     try:

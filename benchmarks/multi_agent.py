@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import resource
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 from mpe2 import simple_spread_v4
-from running import STEPS, headrace, train
+from running import STEPS, children_cpu_s, headrace, train
 
 CONFIG = "simple-spread-dqn"
 EPISODES = 300
@@ -31,11 +30,6 @@ def random_return() -> float:
     return fmean(returns)
 
 
-def cpu_seconds_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
@@ -46,9 +40,9 @@ def main() -> None:
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
             run = Path(folder, "run")
-            began = cpu_seconds_of_children()
+            began = children_cpu_s()
             results, _ = train(CONFIG, run, f"--set=seed={seed}")
-            seconds = cpu_seconds_of_children() - began
+            seconds = children_cpu_s() - began
             printed = headrace("evaluate", run, f"--episodes={EPISODES}", f"--seed={EVALUATION_SEED}", "--json")
         score = json.loads(printed)["episode_return_mean"]
         print(f"{seed:>6}{results[-1][STEPS]:>11,}{seconds:>13.0f}{score:>9.1f}{score / baseline:>22.2f}", flush=True)

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import resource
 import runpy
 import sys
 import tempfile
 from pathlib import Path
 
-from running import STEPS, Installation, headrace, train
+from running import STEPS, Installation, children_cpu_s, headrace, train
 
 EPISODES = 100
 EVALUATION_SEED = 10_000
@@ -29,11 +28,6 @@ TASKS = {
 }
 
 
-def cpu_seconds_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def run_task(task: str, seed: int, folder: Path) -> tuple[float, int, float]:
     """Returns a run's CPU seconds, its env steps, and the mean greedy return of its last policy."""
     config, *options = TASKS[task]
@@ -41,9 +35,9 @@ def run_task(task: str, seed: int, folder: Path) -> tuple[float, int, float]:
         config = str(folder / "example.json")
         Path(config).write_text(json.dumps({"example": runpy.run_path(str(EXAMPLES / "recurrent.py"))["CONFIG"]}))
     run = folder / "run"
-    began = cpu_seconds_of_children()
+    began = children_cpu_s()
     results, _ = train(config, run, f"--set=seed={seed}", *options, using=IN_EXAMPLES)
-    seconds = cpu_seconds_of_children() - began
+    seconds = children_cpu_s() - began
     played = headrace(
         "evaluate", run, f"--episodes={EPISODES}", f"--seed={EVALUATION_SEED}", "--json", using=IN_EXAMPLES
     )

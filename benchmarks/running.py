@@ -94,6 +94,12 @@ def headrace(*arguments: object, using: Installation = THIS_PYTHON) -> str:
     return done.stdout
 
 
+def children_cpu_s() -> float:
+    """Returns the CPU seconds of the programs that this process has run to their end."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def results(run: Path) -> list[Result]:
     """Returns the results that a run has logged so far, less a last line that is still being written."""
     file = run / "result.json"
