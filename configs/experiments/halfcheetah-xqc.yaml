@@ -11,12 +11,12 @@ halfcheetah-xqc:
     q_model_config: {fcnet_hiddens: [128, 128, 128]}
     policy_model_config: {fcnet_hiddens: [128, 128]}
     train_batch_size: 128
-    training_intensity: 256  # two updates per env step
+    training_intensity: 384  # three updates per env step
     gamma: 0.99
     tau: 0.01
     # Narrower layers of unit length turn more slowly at one learning rate, so the rates are above the published ones.
-    critic_lr: [[0, 0.001], [1_000_000, 0.0001]]
-    actor_lr: [[0, 0.001], [1_000_000, 0.0001]]
+    critic_lr: [[0, 0.001], [50_000, 0.0004], [1_000_000, 0.0001]]
+    actor_lr: [[0, 0.001], [50_000, 0.0004], [1_000_000, 0.0001]]
     alpha_lr: [[0, 0.001], [1_000_000, 0.0001]]
     metrics_num_episodes_for_smoothing: 4
     min_sample_timesteps_per_iteration: 4000
