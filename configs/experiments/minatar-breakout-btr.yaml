@@ -21,7 +21,7 @@ minatar-breakout-btr:
     train_batch_size: 64
     training_intensity: 8
     num_steps_sampled_before_learning_starts: 5000
-    target_network_update_freq: 1000
+    target_network_update_freq: 400
     epsilon: [[0, 1.0], [20_000, 0.01]]
-    replay_buffer_config: {capacity: 300_000, alpha: 0.2}
+    replay_buffer_config: {capacity: 300_000, alpha: 0.5}
     min_sample_timesteps_per_iteration: 5000
