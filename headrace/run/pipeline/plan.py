@@ -43,6 +43,8 @@ MAX_FRAGMENT_S = 0.5
 MAX_FRAGMENTS_PER_S = 250
 # In one process there are no messages to pay for, so rounds need only be long enough to fuse the updates.
 MAX_LAG_IN_PROCESS = 64
+# With hindsight and discrete actions, fresher weights save env steps: about a quarter of them on bit flipping.
+MAX_LAG_IN_PROCESS_WITH_GOALS = 16
 # The multiplications for one batch in the widest layer, up to which one thread is the fastest.
 MAX_ONE_THREAD_PRODUCTS = 1 << 20
 # The count of an algorithm's weights may cover two critics beside the policy.
@@ -209,9 +211,16 @@ def _replay_layout(settings: Settings, specs: Specs, capacity: int | None) -> La
     )
 
 
+def _max_policy_lag(settings: Settings, specs: Specs) -> int:
+    if settings.num_env_runners > 0:
+        return settings.max_policy_lag
+    needs_fresh_weights = settings.hindsight and specs.action.discrete
+    return min(settings.max_policy_lag, MAX_LAG_IN_PROCESS_WITH_GOALS if needs_fresh_weights else MAX_LAG_IN_PROCESS)
+
+
 def _limiter_config(settings: Settings, layout: Layout, stop: dict[str, float]) -> RateLimiterConfig:
     on_ray = settings.num_env_runners > 0
-    max_lag = settings.max_policy_lag if on_ray else min(settings.max_policy_lag, MAX_LAG_IN_PROCESS)
+    max_lag = _max_policy_lag(settings, layout.specs)
 
     agents = layout.specs.streams_per_env  # An env step gives up to so many transitions.
     steps_of_many_envs = min(
