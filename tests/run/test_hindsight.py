@@ -48,7 +48,7 @@ def test_a_run_keeps_its_replay_ratio_reports_success_and_serves_later_runs(bloc
     metrics = headrace.train(experiment(env=LEDGER, **keys), output="run").metrics
     assert metrics["num_env_steps_sampled_lifetime"] == rows_and_dropped("run") == 400
     assert metrics["learners"]["num_updates_lifetime"] == (400 - 50) * 2 // 8
-    assert 0 < metrics["env_runners"]["policy_lag_max"] <= 16
+    assert max(len(block.reward) for block in blocks) <= 8 * 8  # A block has half of the 16 updates of lag.
     for section in (metrics, metrics["evaluation"]):
         assert 0 < section["env_runners"]["custom_metrics"]["is_success_mean"] < 1
     assert (np.concatenate([block.frames[1][:, 0, 1] for block in blocks]) > 0).mean() == pytest.approx(0.8, abs=0.06)
