@@ -1,6 +1,6 @@
-"""Compares Headrace's offline algorithms with d3rlpy's, on the replay buffers of two SAC runs.
+"""Compares Headrace's offline algorithms with d3rlpy's, on logs that SAC runs have recorded.
 
-    python benchmarks/offline_comparison.py FOLDER --peer-python PYTHON [--parts pendulum hopper speed]
+    python benchmarks/offline_comparison.py FOLDER --peer-python PYTHON [--parts pendulum hopper-mixed hopper speed]
 
 It records the logs in FOLDER and keeps each run's figures there, so it can be stopped and started again.
 """
@@ -25,9 +25,14 @@ class Task(NamedTuple):
     env: str
     logged_steps: int
     updates: int
+    random_steps: int = 0  # of more episodes, which are played at random
 
 
-TASKS = {"pendulum": Task("Pendulum-v1", 16_000, 5000), "hopper": Task("Hopper-v5", 120_000, 12_000)}
+TASKS = {
+    "pendulum": Task("Pendulum-v1", 16_000, 5000),
+    "hopper-mixed": Task("Hopper-v5", 120_000, 12_000, random_steps=60_000),
+    "hopper": Task("Hopper-v5", 120_000, 12_000),
+}
 
 # Small layers and high rates let both sides learn in minutes on a CPU. All else is as in the papers.
 WIDTH = 64
@@ -50,19 +55,35 @@ DEFAULT_WIDTH = 256
 SPEED_UPDATES = {"BC": (2000, 500), "IQL": (500, 200), "TD3BC": (500, 200), "CQL": (50, 20)}
 
 
+def replay_of_run(env: str, steps: int, *keys: str) -> dict[str, np.ndarray]:
+    """Trains with the env's recipe, and returns the arrays of the exported replay buffer."""
+    sets = [f"--set={key}" for key in ("num_env_runners=0", "store_buffer_in_checkpoints=true", *keys)]
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Path(scratch, "run")
+        headrace("train", "--env", env, "--output", run, "--stop", f"{STEPS}={steps}", *sets)
+        headrace("export", run, "--output", run / "replay.npz")
+        # Without `sampled`, Headrace trains on every step, as d3rlpy does.
+        return {key: array for key, array in np.load(run / "replay.npz").items() if key != "sampled"}
+
+
 def recorded(name: str, folder: Path) -> Path:
-    """Returns a task's log: every step of a SAC run, from its first random ones on."""
+    """Returns a task's log: every step of a SAC run, from its first random ones on, and then any random episodes."""
     task = TASKS[name]
     log = folder / f"{name}.npz"
     if log.exists():
         return log
-    with tempfile.TemporaryDirectory() as scratch:
-        run = Path(scratch, "run")
-        keys = [f"--set={key}" for key in ("seed=0", "num_env_runners=0", "store_buffer_in_checkpoints=true")]
-        headrace("train", "--env", task.env, "--output", run, "--stop", f"{STEPS}={task.logged_steps}", *keys)
-        headrace("export", run, "--output", run / "replay.npz")
-        # Without `sampled`, Headrace trains on every step, as d3rlpy does.
-        np.savez(log, **{key: array for key, array in np.load(run / "replay.npz").items() if key != "sampled"})
+    if steps := task.random_steps:
+        arrays = dict(np.load(recorded(name.removesuffix("-mixed"), folder)))
+        no_learning = (
+            f"num_steps_sampled_before_learning_starts={steps}",
+            f"exploration_config.random_timesteps={steps}",
+        )
+        for key, array in replay_of_run(task.env, steps, "seed=1", *no_learning).items():
+            if array.ndim:
+                arrays[key] = np.concatenate([arrays[key], array])
+    else:
+        arrays = replay_of_run(task.env, task.logged_steps, "seed=0")
+    np.savez(log, **arrays)
     return log
 
 
@@ -104,7 +125,7 @@ def compare_returns(turns: Turns, task: str) -> None:
         mean = fmean(returns[name])
         line = f"  {name}: {mean:,.0f} ({', '.join(f'{each:,.0f}' for each in returns[name])})"
         peer_returns = returns.get(f"d3rlpy's {run}")
-        if library == "headrace" and peer_returns:
+        if library == "headrace" and peer_returns and fmean(peer_returns) > logged:
             line += f", {(mean - logged) / (fmean(peer_returns) - logged):.0%} of d3rlpy's gain"
         print(f"{line}, {spread([each['updates_per_s'] for each in figures[name]])} updates per CPU second")
 
