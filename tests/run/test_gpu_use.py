@@ -72,6 +72,7 @@ assert ray.get(ray.remote(num_cpus=0)(lambda: os.environ.get("CUDA_VISIBLE_DEVIC
     assert cuda_starts("script.py") == [(None, False, None)]
 
 
+@pytest.mark.long
 def test_trials_take_the_part_of_a_gpu_that_they_reserve_and_go_on_where_jax_lacks_it(cuda_starts):
     pytest.importorskip("ray.tune")
     script = """

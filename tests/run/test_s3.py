@@ -312,6 +312,7 @@ def test_a_run_that_is_killed_while_it_writes_a_checkpoint_is_resumed(s3, uri, c
     assert logged_steps(s3.objects(f"{uri}/set_aside/1")) == logged[checkpoint - 1 :]
 
 
+@pytest.mark.long
 @pytest.mark.timeout(450)
 def test_a_sweep_loses_no_trial_to_an_outage_and_its_resume_finds_the_finished_one(s3, uri, monkeypatch):
     monkeypatch.setenv(outages.TIMEOUT_VARIABLE, "2")
