@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.buffer.layout import Layout
 
-# A row, which is a stored n-step transition, is the int64 `slot of its last record << LENGTH_BITS | its length`.
+# A row, which is a transition or a sequence, is the int64 `slot of its last record << LENGTH_BITS | its length`.
 LENGTH_BITS = 8
 LENGTH_MASK = (1 << LENGTH_BITS) - 1
 

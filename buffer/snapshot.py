@@ -1,6 +1,6 @@
 """Saves a replay shard into a checkpoint, and loads it again.
 
-Each chunk is written as its raw bytes. The index of the transitions and their priorities share one safetensors file.
+Each chunk is written as its raw bytes. The rows, their priorities and any recurrent states share one safetensors file.
 """
 
 from collections.abc import Iterator, Mapping

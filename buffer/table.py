@@ -4,8 +4,8 @@ Its terms are these:
 
 - A **record** is one observation, with the action and reward that led to it. Records are appended to a log of chunks
   (`chunks.py`), in which a record's number is its **slot**.
-- A **stream** is one env's sequence of episodes. Records of different streams may arrive interleaved in any way,
-  since each record points back to the previous one of its episode.
+- A **stream** is the episodes of one env, or of one of its agents. Records of different streams may arrive
+  interleaved in any way, since each record points back to the previous one of its episode.
 - A **row** is a stored n-step transition. It is a single int64 that names a **window** of up to n successive steps,
   by the slot of its last record and its length. The observations, action, n-step reward and discount are read from the
   records when the row is sampled (`kernels.py`), so each observation is stored once. For a recurrent agent a row is

@@ -73,7 +73,7 @@ class Manifest(BaseModel):
     source_directory: str
     """Where the user's modules were: the config file's directory, or else the working directory."""
     specs: InstanceOf[Specs]
-    """The observation's leaves, the action, and the algorithm's extra fields."""
+    """The observation's leaves, the action, the algorithm's extra fields, and any memory, goals or agents."""
     seed: int
     """The run's seed, which was drawn at random if the config has none."""
     result: dict[str, Any]

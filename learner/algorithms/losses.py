@@ -1,4 +1,4 @@
-"""The targets and losses of all the algorithms, as pure functions of arrays.
+"""The algorithms' targets and losses, as pure functions of arrays. The offline terms are in `offline_losses.py`.
 
 A name that ends in `_t` belongs to a transition's first observation s, and one that ends in `_tp1` to the
 observation s' that it bootstraps from, which is n steps later with n-step returns. In the formulas:
