@@ -3,7 +3,7 @@
 The string under each key is its entry in the config reference.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -79,10 +79,6 @@ class ReadingSettings(Section):
     """Whether the logged actions are in [-1, 1], which stands for the bounds of the action space."""
     clip_actions: bool = False
     """Whether a logged continuous action that is out of bounds is clipped. Otherwise it is an error."""
-
-    def reading_keys(self) -> dict[str, Any]:
-        """Returns the keys of this class with their values, without those that a subclass adds."""
-        return self.model_dump(include=set(ReadingSettings.model_fields))
 
 
 class InputSettings(ReadingSettings):

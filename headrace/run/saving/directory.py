@@ -199,16 +199,6 @@ class RunDirectory:
         self._logs.flush()
         self._logs.upload()
 
-    def keep_file(self, name: str, data: bytes) -> Path:
-        """Writes a file into the directory, or locally if remote storage has failed, and returns its path."""
-        path = self.path / name
-        try:
-            replace_contents(path, data)
-        except StorageError:
-            path = self.unsent_folder() / name
-            replace_contents(path, data)
-        return path
-
     def unsent_folder(self) -> Path:
         """Returns the local run directory that stands in for failed remote storage, with the config and the logs."""
         folder = self._unsent.folder()
