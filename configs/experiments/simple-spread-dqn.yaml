@@ -1,5 +1,4 @@
-# One DQN policy for the three agents of MPE's simple_spread, which must cover three landmarks without colliding.
-# It needs the pettingzoo extra.
+# One DQN policy for the three agents of MPE's simple_spread, who cover three landmarks. Needs the pettingzoo extra.
 simple-spread-dqn:
   env: pettingzoo/mpe/simple_spread-v4
   run: DQN
