@@ -261,9 +261,11 @@ def list_configs() -> None:
     """List the configs that come with Headrace."""
     from headrace.configs.loading.files import shipped_configs
 
-    for name, path in shipped_configs().items():
+    configs = shipped_configs()
+    width = max(map(len, configs))
+    for name, path in configs.items():
         summary = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        print(f"{name:<22}{summary}")
+        print(f"{name:<{width}}  {summary}")
 
 
 def main() -> None:

@@ -17,9 +17,8 @@ CHECKOUT = Path(__file__).parent.parent
 
 
 def test_list_names_the_shipped_configs():
-    assert {"cartpole-dqn", "cartpole-apex", "pendulum-sac"} <= {
-        line.split()[0] for line in cli("list").stdout.splitlines()
-    }
+    files = (CHECKOUT / "configs/experiments").glob("*.yaml")
+    assert {line.split()[0] for line in cli("list").stdout.splitlines()} == {file.stem for file in files}
 
 
 def test_check_prints_only_json_even_if_the_env_prints():
