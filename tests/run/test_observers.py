@@ -11,6 +11,7 @@ from making import cli, experiment, newest, results, write_config
 
 import headrace
 from headrace.actors.evaluator import Evaluator
+from headrace.core.outages import StorageError
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,16 @@ def test_a_trace_accounts_for_every_step_and_update_and_the_run_names_its_bottle
     totals = [sum(span["args"].get(name, 0) for span in spans) for name in ("steps", "updates")]
     assert totals == [200, results("run")[-1]["learners"]["num_updates_lifetime"]]
     assert sum(span["dur"] for span in spans if span["name"] == "collect") >= 200 * 10_000
+
+
+def test_a_trace_that_remote_storage_does_not_take_is_a_warning(monkeypatch, capsys):
+    def unreachable(path, data):
+        raise StorageError("the bucket is gone")
+
+    monkeypatch.setattr("headrace.run.reporting.trace.replace_contents", unreachable)
+    result = headrace.train(experiment(steps=100, profile=True), output="run")
+    assert result.metrics["num_env_steps_sampled_lifetime"] == 100
+    assert "trace.json could not be written: the bucket is gone" in capsys.readouterr().err
 
 
 def logged_results(file):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from headrace.core.messages import Span
+from headrace.core.outages import StorageError
 from headrace.core.paths import replace_contents
 from headrace.run.pipeline.base import Pipeline
 from headrace.run.reporting.results import FlatResult
@@ -37,7 +38,7 @@ class Trace:
         try:
             replace_contents(self._path, json.dumps({"traceEvents": self._events()}).encode())
             log.info(f"Trace: {self._path}")
-        except OSError as error:
+        except (OSError, StorageError) as error:
             log.warning(f"{self._path} could not be written: {error}")
 
     def _events(self) -> list[dict[str, Any]]:
