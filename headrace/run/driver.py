@@ -38,7 +38,6 @@ from headrace.run.saving.directory import RunDirectory
 from headrace.run.saving.saver import Saver, ScoreFunction
 from headrace.run.timers import Position, Timer
 
-TRAINED = "learners/num_env_steps_trained_lifetime"
 RESTARTS = "fault_tolerance/num_remote_worker_restarts"
 RESTORES = "fault_tolerance/num_restores"
 
@@ -389,4 +388,4 @@ def _transitions_trained(manifest: Manifest) -> int:
     """Returns how many transitions a checkpoint's updates have trained on, whatever their batch sizes were."""
     # Through Ray, the learner continues for a moment between the result and the checkpoint.
     updates_since_result = manifest.updates - manifest.result[result_keys.UPDATES]
-    return manifest.result[TRAINED] + updates_since_result * manifest.config["train_batch_size"]
+    return manifest.result[result_keys.TRAINED] + updates_since_result * manifest.config["train_batch_size"]
