@@ -136,7 +136,8 @@ class SharedKeys(Section):
     evaluation count the steps of a multi-agent env's [agents](multi-agent.md#what-a-step-is)."""
     max_policy_lag: PositiveCount = 500
     """The largest number of updates that the learner may make while an env runner acts with one set of weights. The
-    mean lag is at most about half of it."""
+    mean lag is at most about half of it. In one process, acting and learning take turns, whose length it sets. There
+    it counts as at most 64, or as 16 with hindsight and discrete actions."""
     optimizer: OptimizerSettings = OptimizerSettings()
 
     # The update and the replay.

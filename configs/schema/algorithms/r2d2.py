@@ -42,7 +42,7 @@ class R2D2Settings(DQNSettings):
     adam_epsilon: Positive = 1e-3
 
     use_h_function: bool = True
-    """Whether the network learns rescaled values, h(Q) = sign(Q) (sqrt(|Q| + 1) - 1) + epsilon x Q."""
+    """Whether the network learns rescaled values, h(Q) = sign(Q) (sqrt(abs(Q) + 1) - 1) + epsilon x Q."""
     h_function_epsilon: NonNegative = 1e-3
     """The epsilon in that formula."""
 
