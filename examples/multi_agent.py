@@ -56,6 +56,8 @@ CONFIG = {
         "training_intensity": 16,
         "target_network_update_freq": 100,
         "epsilon": [[0, 1.0], [2000, 0.05]],
+        # Old transitions show team-mates that acted differently, so the replay keeps only the latest.
+        "replay_buffer_config": {"capacity": 1500},
         "gamma": 0.5,
         "lr": 0.003,
         "model": {"fcnet_hiddens": [32]},
