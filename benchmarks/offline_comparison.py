@@ -26,11 +26,12 @@ class Task(NamedTuple):
     logged_steps: int
     updates: int
     random_steps: int = 0  # of more episodes, which are played at random
+    seeds: tuple[int, ...] = SEEDS
 
 
 TASKS = {
     "pendulum": Task("Pendulum-v1", 16_000, 5000),
-    "hopper-mixed": Task("Hopper-v5", 120_000, 12_000, random_steps=60_000),
+    "hopper-mixed": Task("Hopper-v5", 120_000, 12_000, random_steps=60_000, seeds=tuple(range(1, 10))),
     "hopper": Task("Hopper-v5", 120_000, 12_000),
 }
 
@@ -112,7 +113,7 @@ class Turns:
 
 def compare_returns(turns: Turns, task: str) -> None:
     figures: dict[str, list[dict[str, float]]] = {name: [] for name in CONTENDERS}
-    for seed in SEEDS:
+    for seed in TASKS[task].seeds:
         for name in in_turn(CONTENDERS, seed):
             library, run, keys = CONTENDERS[name]
             numbers = {"updates": TASKS[task].updates, "width": WIDTH, "seed": seed, "episodes": EPISODES}
