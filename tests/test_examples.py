@@ -22,7 +22,9 @@ LAST_NUMBER = {
     "recurrent": (-300, 0),
     "replay_alone": (0.9**4 - 1e-3, 0.9**4 + 1e-3),
 }
-MARKS = dict.fromkeys(["custom_algorithm", "hindsight", "offline", "recurrent"], pytest.mark.long)
+MARKS = dict.fromkeys(
+    ["custom_algorithm", "hindsight", "offline", "recurrent"], (pytest.mark.long, pytest.mark.timeout(600))
+)
 
 
 def config_of(name):
