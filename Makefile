@@ -78,7 +78,7 @@ bench: bench-tools $(VENV)/.installed-bench $(PEERS)/.installed
 bench-tools:
 	@$(PYTHON) benchmarks/peers/system_packages.py
 
-# About half an hour on one core. It makes only the runs that are missing.
+# About an hour and a half on one core. It makes only the runs that are missing.
 bench-offline: $(VENV)/.installed-bench $(OFFLINE_PEERS)/.installed
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/offline_comparison.py runs/offline --peer-python $(OFFLINE_PEERS)/bin/python
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/going_online.py runs/offline/pendulum.npz
@@ -105,7 +105,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	touch $@
 
 $(VENV)/.installed-bench: $(VENV)/.installed
-	$(BIN)/python -m pip install --compile -c constraints.txt -e ".[atari,box2d,mujoco,plot]"
+	$(BIN)/python -m pip install --compile -c constraints.txt -e ".[atari,box2d,minatar,mujoco,plot]"
 	$(add_gymnax)
 	$(call compile,$(VENV))
 	touch $@
