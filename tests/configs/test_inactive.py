@@ -64,6 +64,9 @@ def notices(run, env_config, *sets):
         ("SAC", IMAGE, f"q_model_config.{FILTERS}; policy_model_config.{FILTERS}; model.{FILTERS}", "sets this key itself"),
         ("SAC", IMAGE, "q_model_config.fcnet_hiddens=[3]", "on images"),
         ("SAC", {}, "q_model_config.fusionnet_hiddens=[3]", "with discrete actions"),
+        ("SAC", {}, "q_model_config.fcnet_hiddens=[]; critic_layer_norm=true", "no dense hidden layers"),
+        ("SAC", IMAGE, "q_model_config.post_fcnet_hiddens=[]; critic_dropout=0.1", "no dense hidden layers"),
+        ("TD3", CONTINUOUS, "critic_hiddens=[]; critic_layer_norm=true", "without critic_hiddens"),
         ("SAC", {}, "alpha_lr=0; target_entropy=1", "fixes the temperature"),
     ],
 )  # fmt: skip
@@ -86,6 +89,7 @@ def test_the_last_key_gets_one_notice_with_the_reason(run, env, sets, reason):
         ("DQN", {}, "num_env_runners=1; max_num_env_runner_restarts=3; exploration_config.type=PerWorkerEpsilonGreedy"),
         ("SAC", IMAGE | CONTINUOUS, "q_model_config.fcnet_hiddens=[3]; model.share_encoder=true; model.fusionnet_hiddens=[3]"),
         ("SAC", IMAGE, f"q_model_config.{FILTERS}; model.{FILTERS}"),
+        ("SAC", IMAGE | CONTINUOUS, "critic_layer_norm=true; critic_dropout=0.1"),
     ],
 )  # fmt: skip
 def test_keys_that_act_or_ask_for_nothing_get_no_notice(run, env, sets):

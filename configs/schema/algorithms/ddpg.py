@@ -64,7 +64,7 @@ class DDPGSettings(ActorCriticSettings):
         if not self.actor_hiddens:
             yield Inactive("actor_hidden_activation", "without actor_hiddens")
         if not self.critic_hiddens:
-            yield Inactive("critic_hidden_activation", "without critic_hiddens")
+            yield Inactive("critic_hidden_activation critic_layer_norm critic_dropout", "without critic_hiddens")
 
     def declare_networks(self, counter: SizeCounter) -> None:
         action_size = counter.specs.action.size

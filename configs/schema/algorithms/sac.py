@@ -8,7 +8,7 @@ from pydantic import Field
 
 from headrace.configs.networks.counting import SizeCounter
 from headrace.configs.networks.obs_keys import is_seen, seen_specs
-from headrace.configs.networks.shapes import ENCODER_KEYS, inherits, with_model
+from headrace.configs.networks.shapes import ENCODER_KEYS, dense_stacks, inherits, with_model
 from headrace.configs.schema.algorithms.actor_critic import ActorCriticSettings
 from headrace.configs.schema.rules import Conflict, Inactive, OutOfReach, under
 from headrace.configs.schema.sections import (
@@ -82,9 +82,12 @@ class SACSettings(ActorCriticSettings):
         if specs.action.discrete:
             yield Inactive(under("q_model_config", "fusionnet_hiddens fusionnet_activation"), "with discrete actions")
             yield Inactive("target_entropy_per_dimension", "with discrete actions")
+        critic_specs = seen_specs(specs, self.critic_obs_keys)
+        critic = with_model(self.q_model_config, self)
+        if not any(stack.widths for stack in dense_stacks(critic, critic_specs, not specs.action.discrete)):
+            yield Inactive("critic_layer_norm critic_dropout", "since the critics have no dense hidden layers")
         actor_leaves = seen_specs(specs, self.actor_obs_keys).leaves
-        critic_leaves = seen_specs(specs, self.critic_obs_keys).leaves
-        for section, leaves in (("policy_model_config", actor_leaves), ("q_model_config", critic_leaves)):
+        for section, leaves in (("policy_model_config", actor_leaves), ("q_model_config", critic_specs.leaves)):
             takes_action = section == "q_model_config" and not specs.action.discrete
             if not any(leaf.image_axes for leaf in leaves):
                 yield Inactive(under(section, CONV_KEYS), "since that network sees no image")
