@@ -69,6 +69,12 @@ def suggestion(wrong: object, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
+def short_repr(value: object, max_length: int = 80) -> str:
+    """Returns a value's `repr`, cut to a length that suits a message."""
+    text = repr(value)
+    return text if len(text) <= max_length else f"{text[: max_length - 3]}..."
+
+
 def needs_extra(what: str, extra: str) -> str:
     """Returns a message that says that `what` needs an optional dependency, and how to install it."""
     return f"{what} needs the {extra} extra. Run: {install_command(extra)}"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.core.specs import LeafSpec
+from headrace.errors import short_repr
 
 EnvSelection = slice | np.ndarray  # Selects some of a runner's envs, as a slice or a bool mask.
 
@@ -24,7 +25,7 @@ def read_leaf(leaf: LeafSpec, observation: object) -> np.ndarray:
     try:
         value = np.asarray(leaf.pick(observation))
     except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise ObservationError(f"cannot read {leaf.name} from {_short_repr(observation)}: {error!r}") from None
+        raise ObservationError(f"cannot read {leaf.name} from {short_repr(observation)}: {error!r}") from None
     if value.dtype != leaf.numpy_dtype:
         check_fits_dtype(leaf, value)
     if value.shape == leaf.shape:
@@ -37,7 +38,7 @@ def read_leaf(leaf: LeafSpec, observation: object) -> np.ndarray:
 def check_fits_dtype(leaf: LeafSpec, values: np.ndarray) -> None:
     """Raises `ObservationError` if the leaf's dtype would change a value, as uint8 would change 0.5 or 300."""
     if values.dtype.kind not in "biuf":
-        raise ObservationError(f"{leaf.name} must be numbers, not {_short_repr(values.tolist())}")
+        raise ObservationError(f"{leaf.name} must be numbers, not {short_repr(values.tolist())}")
     if leaf.numpy_dtype.kind != "f" and values.dtype != leaf.numpy_dtype:
         with np.errstate(invalid="ignore"):
             changed = values[values.astype(leaf.dtype) != values]
@@ -45,11 +46,6 @@ def check_fits_dtype(leaf: LeafSpec, values: np.ndarray) -> None:
             raise ObservationError(
                 f"{leaf.name} holds {changed[0]}, which its space's dtype, {leaf.dtype}, cannot represent"
             )
-
-
-def _short_repr(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 class FrameStack:

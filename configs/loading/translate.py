@@ -22,7 +22,7 @@ from headrace.configs.schema.algorithms import ALGORITHMS
 from headrace.configs.schema.combinations import check_combinations
 from headrace.configs.schema.common import Settings
 from headrace.configs.schema.offline import OfflineKeys
-from headrace.errors import suggestion
+from headrace.errors import short_repr, suggestion
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -201,7 +201,7 @@ def _handle_listed_key(
         if matches(name, patterns) or matches(single_agent_name, patterns):
             is_off = any(type(value) is type(off) and value == off for off in off_values)
             if not is_off and not _is_rllib_default(value):
-                refusal = f"{_short_repr(value)} is not supported. {remedy}"
+                refusal = f"{short_repr(value, _MAX_VALUE_LENGTH)} is not supported. {remedy}"
                 diagnostics.problem(origin, answer_to_sb3_key(settings_class, path[-1]) or refusal)
             return True
     return False
@@ -230,11 +230,6 @@ def _is_rllib_default(value: object) -> bool:
     if isinstance(value, dict):
         return not any(value.values()) or list(value) == ["default_policy"]
     return value == 0 or str(value).endswith((".DefaultCallbacks'>", ".RLlibCallback'>", ".SingleAgentEnvRunner'>"))
-
-
-def _short_repr(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[: _MAX_VALUE_LENGTH - 3]}..."
 
 
 def _explain_unknown_key(schema: type[BaseModel], path: KeyPath) -> str:
