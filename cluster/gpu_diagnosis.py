@@ -85,7 +85,7 @@ def _unused_gpu(gpu: NvidiaGpu | None, probe: Probe) -> Diagnosis:
     if not suitable:
         return _too_old(name)
     install = install_command(suitable[0].extra)
-    installed = [build for build in CUDA_BUILDS if _installed_version(build.plugin)]
+    installed = [build for build in CUDA_BUILDS if installed_version(build.plugin)]
     if not installed:
         return Diagnosis(f"JAX has no CUDA plugin for {name}", f"Run: {install}")
     for build in installed:
@@ -96,8 +96,8 @@ def _unused_gpu(gpu: NvidiaGpu | None, probe: Probe) -> Diagnosis:
 
     (build,) = installed
     install = install_command(build.extra)
-    plugin_version = _installed_version(build.plugin)
-    jaxlib_version = _installed_version("jaxlib")
+    plugin_version = installed_version(build.plugin)
+    jaxlib_version = installed_version("jaxlib")
     if plugin_version != jaxlib_version:
         return Diagnosis(f"{build.plugin} is {plugin_version}, and jaxlib is {jaxlib_version}", f"Run: {install}")
     return Diagnosis(
@@ -128,7 +128,8 @@ def _has_driver_files() -> bool:
     return any(file.exists() for file in DRIVER_FILES)
 
 
-def _installed_version(distribution: str) -> str | None:
+def installed_version(distribution: str) -> str | None:
+    """Returns the installed version of a distribution, or None if it is not installed."""
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:

@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from headrace.cluster import gpu_probe
-from headrace.cluster.gpu_diagnosis import diagnose
+from headrace.cluster.gpu_diagnosis import diagnose, installed_version
 from headrace.core.folders import write_problem
 from headrace.errors import install_command
 from headrace.run.saving.output_check import output_problem
@@ -54,7 +54,7 @@ def extras() -> Iterator[str]:
     """Yields a line for each extra, which says that it is installed or how to install it."""
     for extra, distributions in EXTRAS.items():
         needed = [alternatives.split("|") for alternatives in distributions.split()]
-        if all(any(map(_version, alternatives)) for alternatives in needed):
+        if all(any(map(installed_version, alternatives)) for alternatives in needed):
             yield format_line("ok", f"extra {extra}", "installed")
         else:
             yield format_line("-", f"extra {extra}", install_command(extra))
@@ -62,13 +62,13 @@ def extras() -> Iterator[str]:
 
 def _check_versions() -> Iterator[Check]:
     """Lists the main packages' versions, then a fault for each of Headrace's requirements that is not met."""
-    yield Check("versions", ", ".join(f"{name} {_version(name) or 'missing'}" for name in SHOWN_VERSIONS))
-    if not _version("headrace"):
+    yield Check("versions", ", ".join(f"{name} {installed_version(name) or 'missing'}" for name in SHOWN_VERSIONS))
+    if not installed_version("headrace"):
         return
     for requirement in map(Requirement, metadata.requires("headrace") or ()):
         if requirement.marker:  # It belongs to an extra.
             continue
-        version = _version(requirement.name)
+        version = installed_version(requirement.name)
         if not version or not requirement.specifier.contains(version, prereleases=True):
             fact = f"{version or 'missing'}, and Headrace needs {requirement}"
             yield Check(requirement.name, fact, f'pip install "{requirement}"')
@@ -89,11 +89,3 @@ def _check_output(output: str | None) -> Iterator[Check]:
         yield Check("output", "cannot be used", problem)
     else:
         yield Check("output", f"{output} can be written, listed and read")
-
-
-def _version(distribution: str) -> str | None:
-    """Returns the installed version of a distribution, or None if it is not installed."""
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None

@@ -34,7 +34,7 @@ def machine(monkeypatch, tmp_path):
         Path("nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
         versions = {"jaxlib": JAXLIB} | {f"jax-cuda{cuda}-plugin": version for cuda, version in plugins}
-        monkeypatch.setattr(gpu_diagnosis, "_installed_version", versions.get)
+        monkeypatch.setattr(gpu_diagnosis, "installed_version", versions.get)
 
     return set_up
 

@@ -12,15 +12,15 @@ from headrace.tools import doctor
 def test_it_knows_every_extra_and_gives_the_command_for_one_that_is_missing(monkeypatch):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert set(doctor.EXTRAS) == set(project["optional-dependencies"]) - {"dev", "bench"}
-    monkeypatch.setattr(doctor, "_version", lambda name: name != "matplotlib")
+    monkeypatch.setattr(doctor, "installed_version", lambda name: name != "matplotlib")
     (missing,) = [line for line in doctor.extras() if not line.startswith("ok")]
     assert "pip install" in missing
     assert "[plot]" in missing
 
 
 def test_each_fault_comes_with_its_remedy(monkeypatch):
-    real = doctor._version
-    monkeypatch.setattr(doctor, "_version", lambda name: "2.9" if name == "ray" else real(name))
+    real = doctor.installed_version
+    monkeypatch.setattr(doctor, "installed_version", lambda name: "2.9" if name == "ray" else real(name))
     monkeypatch.setattr(gpu_diagnosis, "_has_driver_files", lambda: True)
     monkeypatch.setattr(machine, "available_shared_memory", lambda: 64 << 20)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
