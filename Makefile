@@ -62,7 +62,7 @@ gpu-check:
 # To take turns with another version of Headrace too: make bench BASELINE=OTHER/.venv/bin/python
 TURNS ?= 3
 TURN_SECONDS ?= 5
-SOLVING_SEEDS ?= 201 202 203
+SOLVING_SEEDS ?= 201 202 203 204 205
 bench: WITH_BASELINE := $(if $(BASELINE),--baseline-python $(BASELINE))
 bench: ON_CPU := CUDA_VISIBLE_DEVICES= $(BIN)/python
 bench: bench-tools $(VENV)/.installed-bench $(PEERS)/.installed
