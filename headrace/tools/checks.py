@@ -23,4 +23,4 @@ class Check(NamedTuple):
 
 
 def format_line(status: str, topic: str, text: str) -> str:
-    return f"{status:<7}{topic:<15}{text}"
+    return f"{status:<7}{topic:<14} {text}"

@@ -18,6 +18,11 @@ def test_it_knows_every_extra_and_gives_the_command_for_one_that_is_missing(monk
     assert "[plot]" in missing
 
 
+def test_the_longest_name_of_an_extra_stands_apart_from_its_command(monkeypatch):
+    monkeypatch.setattr(doctor, "installed_version", lambda name: None)
+    assert [line.split()[2] for line in doctor.extras()] == list(doctor.EXTRAS)
+
+
 def test_each_fault_comes_with_its_remedy(monkeypatch):
     real = doctor.installed_version
     monkeypatch.setattr(doctor, "installed_version", lambda name: "2.9" if name == "ray" else real(name))
