@@ -62,14 +62,13 @@ gpu-check:
 # To take turns with another version of Headrace too: make bench BASELINE=OTHER/.venv/bin/python
 TURNS ?= 3
 TURN_SECONDS ?= 5
-SOLVING_SEEDS ?= 201 202 203 204 205
 bench: WITH_BASELINE := $(if $(BASELINE),--baseline-python $(BASELINE))
 bench: ON_CPU := CUDA_VISIBLE_DEVICES= $(BIN)/python
 bench: bench-tools $(VENV)/.installed-bench $(PEERS)/.installed
 	$(ON_CPU) benchmarks/throughput.py --peer-python $(PEERS)/bin/python --json runs/throughput.json \
 		--turns $(TURNS) --seconds $(TURN_SECONDS) $(WITH_BASELINE)
 	$(BIN)/python benchmarks/chart.py runs/throughput.json runs/throughput.png
-	$(ON_CPU) benchmarks/solving.py --peer-python $(PEERS)/bin/python --seeds $(SOLVING_SEEDS)
+	$(ON_CPU) benchmarks/solving.py --peer-python $(PEERS)/bin/python $(if $(SOLVING_SEEDS),--seeds $(SOLVING_SEEDS))
 	$(ON_CPU) benchmarks/start_up.py --turns $(TURNS) $(WITH_BASELINE)
 	$(BIN)/python benchmarks/learner.py --turns $(TURNS)
 	$(ON_CPU) benchmarks/scale.py
